@@ -12,25 +12,26 @@ from PIL import Image, ImageOps
 Photo: TypeAlias = "str | os.PathLike[str] | Image.Image | np.ndarray | torch.Tensor"
 
 
-def read_pixels(photo: Photo) -> np.ndarray:
-    """The photo as a uint8 array (H, W, channels); files and PIL images come upright and RGB.
+def read_pixels(photo: Photo, *, upright: bool = True) -> np.ndarray:
+    """The photo as a uint8 array (H, W, channels); files and PIL images come as RGB.
 
     Arrays are (H, W) or (H, W, channels), and tensors (H, W) or (channels, H, W).
+    `upright` applies the EXIF orientation.
     """
     if isinstance(photo, (str, os.PathLike)):
         with Image.open(photo) as opened:
-            return read_pixels(opened)
+            return read_pixels(opened, upright=upright)
     if isinstance(photo, Image.Image):
-        upright = ImageOps.exif_transpose(photo)
-        if upright.mode.startswith("I;16"):
+        image = ImageOps.exif_transpose(photo) if upright else photo
+        if image.mode.startswith("I;16"):
             # Pillow's own conversion clips at 255, which would turn the image white.
-            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-        elif upright.mode in ("I", "F"):
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif image.mode in ("I", "F"):
             raise ValueError(
                 "The image has 32-bit pixels, whose range is unknown. Scale it to uint8, or "
                 "pass a float tensor that is ready for the model to `adapt`."
             )
-        return np.array(upright.convert("RGB"))
+        return np.array(image.convert("RGB"))
     if not isinstance(photo, (np.ndarray, torch.Tensor)):
         raise TypeError(
             f"A photo is a path, a PIL image or a uint8 array, not {type(photo).__name__}."

@@ -1,0 +1,1 @@
+"""How a model is fed and read. The only part that knows model families."""

@@ -1,0 +1,3 @@
+from sitta_sdk.cli import app
+
+app(prog_name="sitta")

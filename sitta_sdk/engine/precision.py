@@ -1,0 +1,100 @@
+"""The dtype and memory layout of the inner passes."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from sitta_sdk.engine.replica import Replica
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.float64: "fp64"}
+_REFUSAL = re.compile("type|float|half|contiguous|stride|not implemented|autocast", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """`autocast` is the dtype of convolutions and matrix products, where it is lowered.
+
+    With `fast`, the copy is channels-last, and half-precision weights and inputs are first raised
+    to fp32. Without it, the model runs just as its owner runs it.
+    """
+
+    autocast: torch.dtype | None
+    fast: bool
+
+    def name(self, image: Tensor) -> str:
+        return _NAMES.get(self.autocast or self.converted(image[:, :, :1]).dtype, "fp32")
+
+    def context(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        # Autocast's cache would hide updates of the weights.
+        enabled = self.autocast is not None
+        return torch.autocast(device.type, self.autocast, enabled=enabled, cache_enabled=False)
+
+    def converted(self, tensor: Tensor) -> Tensor:
+        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+        return tensor.float() if self.fast and is_half else tensor
+
+    def laid_out(self, image: Tensor) -> Tensor:
+        if self.fast and image.ndim == 4:
+            return image.contiguous(memory_format=torch.channels_last)
+        return image
+
+    def convert(self, model: nn.Module, replica: Replica, adapted: Collection[Tensor]) -> None:
+        """Cast the copy's frozen weights once, rather than in every pass."""
+        if not self.fast:
+            return
+        layers = (m for m in model.modules() if isinstance(m, (nn.modules.conv._ConvNd, nn.Linear)))
+        frozen = {id(layer._parameters.get("weight")) for layer in layers} - set(map(id, adapted))
+        for original in replica.originals():
+            tensor = replica.tensor(original)
+            if id(original) not in frozen:
+                replica.put(original, self.converted(tensor))
+                continue
+            layout = torch.channels_last if tensor.ndim == 4 else torch.preserve_format
+            dtype = self.autocast or torch.promote_types(tensor.dtype, torch.float32)
+            replica.put(original, tensor.to(dtype, memory_format=layout))
+
+
+def caller_precision(device: torch.device) -> Precision:
+    """How the caller would run the model at this moment."""
+    enabled = torch.is_autocast_enabled(device.type)
+    return Precision(torch.get_autocast_dtype(device.type) if enabled else None, fast=False)
+
+
+def precisions_to_try(option: str, image: Tensor, caller: Precision) -> list[Precision]:
+    """The fastest way first. Some models fail in it: `view` may need the default layout."""
+    if option != "auto":
+        dtype = None if option == "fp32" else DTYPES[option]
+        return [Precision(dtype, fast=True), Precision(dtype, fast=False)]
+    lowered = has_native_bf16(image.device) and _survives_bf16(image)
+    return [Precision(torch.bfloat16 if lowered else None, fast=True), caller]
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether a model's error may come from the dtype or layout that it was given."""
+    return bool(_REFUSAL.search(str(error)))
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    # oneDNN also accepts bf16 on plain AVX-512, but emulates it there, slower than fp32.
+    return (
+        device.type == "cpu"
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    )
+
+
+def _survives_bf16(image: Tensor) -> bool:
+    """False for doubles, and for faint detail on a large offset, as in raw scanner values."""
+    if image.dtype == torch.float64:
+        return False
+    values = image.flatten()[:: max(1, image.numel() // 4096) | 1].float()
+    return bool((values - values.bfloat16()).abs().mean() <= 0.02 * values.std())

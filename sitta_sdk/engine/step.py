@@ -1,0 +1,122 @@
+"""One gradient step, as a pure function of tensors, so that it can be traced."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sitta_sdk.adapters.sizes import resize
+from sitta_sdk.engine import guard
+from sitta_sdk.engine.method import Method
+from sitta_sdk.engine.parameters import ParameterVector
+from sitta_sdk.engine.scene import Scene
+from sitta_sdk.engine.step_size import FoundRate, GivenRate, Move
+
+# A power of two, so it is exact. Without it, per-pixel gradients underflow in fp16.
+_LOSS_SCALE = 1024.0
+_STRIDE_PER_REACH = 5.0
+
+
+class State(NamedTuple):
+    """All that one step hands to the next.
+
+    Attributes:
+        logits: the prediction of the anchor, at the model's own resolution.
+        start: a sketch of the prediction before the first step.
+        diverged: once true, true for good.
+    """
+
+    move: Move
+    logits: Tensor
+    start: Tensor
+    is_first: Tensor
+    diverged: Tensor
+
+
+class Verdict(NamedTuple):
+    """What a pass showed of the update that led to it."""
+
+    change: Tensor
+    kept_share: Tensor
+    start: Tensor
+    diverged: Tensor
+
+
+class Stepper:
+    def __init__(self, scene: Scene, method: Method, vector: ParameterVector) -> None:
+        self._scene, self._method, self._vector = scene, method, vector
+        lr = scene.settings.lr
+        self._rule = FoundRate(method.reach) if lr is None else GivenRate(lr)
+
+    def initial(self, source_logits: Tensor) -> State:
+        anchor = self._vector.initial()
+        stride = anchor.new_tensor(_STRIDE_PER_REACH * self._method.reach)
+        true = torch.ones((), dtype=torch.bool, device=anchor.device)
+        move = Move(anchor, torch.zeros_like(anchor), stride)
+        return State(move, source_logits, guard.sketch(source_logits), true, ~true)
+
+    def step(self, state: State, image: Tensor) -> tuple[State, Tensor, Tensor]:
+        """The next state, the loss before the update, and the logits that it was taken on."""
+        scene, method = self._scene, self._method
+        parameters = (state.move.anchor + state.move.update).requires_grad_()
+        self._vector.load(parameters)
+        scene.image = image.detach().requires_grad_(method.differentiates == "image")
+        with torch.set_grad_enabled(method.differentiates != "nothing"):
+            logits, size = scene.run(scene.image)
+        loss = method.loss(scene, resize(logits, size))
+        gradient, pull = self._differentiate(loss, parameters)
+        logits = logits.detach()
+
+        verdict = self._judge(state, logits)
+        move = self._rule.advance(state.move, verdict.change, gradient, pull)
+        anchor_logits = _between(state.logits, logits, verdict.kept_share == 1)
+        is_first = torch.zeros_like(state.is_first)
+        state = State(move, anchor_logits, verdict.start, is_first, verdict.diverged)
+        return state, loss.detach(), logits
+
+    def final_logits(self, state: State, image: Tensor) -> Tensor:
+        """The pass after the last update."""
+        self._vector.load(state.move.anchor + state.move.update)
+        with torch.no_grad():
+            return self._scene.run(image)[0]
+
+    def settle(self, state: State, logits: Tensor) -> tuple[Tensor, Verdict]:
+        """The prediction to hand out for `logits`: an overshoot is taken back in output space."""
+        verdict = self._judge(state, logits)
+        return _between(state.logits, logits, verdict.kept_share), verdict
+
+    def _judge(self, state: State, logits: Tensor) -> Verdict:
+        task, now = self._scene.task, guard.sketch(logits)
+        before = torch.where(state.is_first, now, guard.sketch(state.logits))
+        start = torch.where(state.is_first, now, state.start)
+        is_finite = logits.sum().isfinite()
+        change = torch.where(is_finite, guard.change(task, before, now), torch.inf)
+        share = self._rule.kept_share(change)
+        settled = _between(before, now, share)
+        diverged = state.diverged | (~is_finite & (state.is_first | (share == 1)))
+        if self._scene.settings.guard:
+            drifted = guard.change(task, start, settled) > guard.MOST_DRIFT
+            diverged = diverged | drifted | guard.has_exploded(start, settled)
+        return Verdict(change, share, start, diverged)
+
+    def _differentiate(self, loss: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, self._scene.differentiated = self._scene.differentiated, []
+        gradients: tuple[Tensor | None, ...] = (None,)
+        if loss.requires_grad:
+            inputs = [parameters, *outputs]
+            gradients = torch.autograd.grad(loss * _LOSS_SCALE, inputs, allow_unused=True)
+        if gradients[0] is None:
+            raise ValueError(
+                "No gradient reaches the selected parameters: the model's scores do not depend on "
+                "them, or its `forward` runs under `no_grad` or detaches its output. Choose other "
+                "`params`, or wrap the module that computes the scores."
+            )
+        pulls = [gradient.abs().sum() for gradient in gradients[1:] if gradient is not None]
+        return gradients[0] / _LOSS_SCALE, sum(pulls, loss.new_zeros(())) / _LOSS_SCALE
+
+
+def _between(before: Tensor, after: Tensor, share: Tensor) -> Tensor:
+    # Exact at both ends, and on CPUs ten times faster than `torch.where` on large tensors.
+    return torch.lerp(before, after.nan_to_num(0.0, 0.0, 0.0), share.to(after.dtype))

@@ -1,0 +1,1 @@
+"""Metrics, corruptions, datasets, evaluation and tuning."""
