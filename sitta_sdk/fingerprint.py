@@ -28,7 +28,7 @@ def weights_digest(model: nn.Module) -> str:
 def described_settings(segmenter: TTASegmenter) -> dict[str, Any]:
     """The options with the method's defaults filled in, as JSON that is alike in every process."""
     method, settings = segmenter.options.resolve()
-    values = vars(segmenter.options) | vars(settings) | {"reach": method.reach}
+    values = vars(segmenter.options) | vars(settings) | {"reach": method.reach} | vars(method)
     return {name: _described(value) for name, value in values.items() if value is not None}
 
 

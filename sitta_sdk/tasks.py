@@ -42,6 +42,10 @@ class Task(ABC):
     def handicapped(self, logits: Tensor, handicaps: Tensor) -> Tensor:
         """The logits with classes set back against their rivals, where they have any."""
 
+    @abstractmethod
+    def contests(self, maps: Tensor) -> Tensor:
+        """A batch in which each item holds just the channels that compete with each other."""
+
     def confidence(self, logits: Tensor) -> Tensor:
         """The probability of each decision."""
         return (-self.cross_entropy(logits, self.one_hot(logits))).exp()
@@ -70,6 +74,9 @@ class Multiclass(Task):
     def handicapped(self, logits: Tensor, handicaps: Tensor) -> Tensor:
         return logits - handicaps
 
+    def contests(self, maps: Tensor) -> Tensor:
+        return maps
+
 
 @dataclass(frozen=True)
 class Multilabel(Task):
@@ -93,6 +100,9 @@ class Multilabel(Task):
 
     def handicapped(self, logits: Tensor, handicaps: Tensor) -> Tensor:
         return logits
+
+    def contests(self, maps: Tensor) -> Tensor:
+        return maps.flatten(0, 1)[:, None]
 
 
 def choose_task(name: str | None, threshold: float | None, channels: int, sigmoid: bool) -> Task:

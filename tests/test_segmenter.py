@@ -187,6 +187,31 @@ def test_unusual_models_adapt_like_the_plain_one(build):
     assert (result.probabilities - expected.probabilities).abs().mean() < 0.005
 
 
+def test_views_are_fitted_to_a_model_of_one_size():
+    class OneSize(Toy):
+        def forward(self, image):
+            if image.shape[2:] != (32, 40):
+                raise ValueError("not as I was trained")
+            return super().forward(image)
+
+    assert "3 scales" in TTASegmenter(OneSize()).adapt(images()).reports[0].reason
+
+
+def test_an_error_in_mid_step_is_passed_on_and_the_next_call_works():
+    model, calls = Toy(), []
+
+    def fail_the_third(*_):
+        calls.append(1)
+        if len(calls) == 3:
+            raise RuntimeError("out of luck")
+
+    model.head.register_forward_hook(fail_the_third)
+    segmenter = TTASegmenter(model, "pl")
+    with pytest.raises(RuntimeError, match="out of luck"):
+        segmenter(images())
+    assert torch.equal(segmenter(images()), TTASegmenter(Toy(), "pl")(images()))
+
+
 def test_faint_detail_on_a_large_offset_is_not_rounded_to_bf16():
     (report,) = TTASegmenter(Toy(), "stats").adapt(images() + 3000).reports
     assert report.settings["precision"] == "fp32"

@@ -18,7 +18,7 @@ _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 def class_names_of(module: nn.Module) -> list[str]:
     """The names of a module's class and its bases, or of the class that it was scripted from."""
     if isinstance(module, torch.jit.ScriptModule):
-        return [module.original_name]  # type: ignore[list-item]
+        return [module.original_name]
     return [cls.__name__ for cls in type(module).__mro__]
 
 

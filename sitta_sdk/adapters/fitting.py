@@ -57,13 +57,13 @@ class Fitter:
         try:
             return self._try(model, call, Fit(size, size))
         except (RuntimeError, ValueError, AssertionError) as refusal:
-            if not _may_be_about_size(refusal):
+            if not self._may_be_about_size(refusal):
                 raise
             for fed in sizes_to_try(model, size) + [fit.fed for fit in self._fits.values()]:
                 try:
                     return self._try(model, call, Fit(size, fed))
                 except (RuntimeError, ValueError, AssertionError) as error:
-                    if not _may_be_about_size(error):
+                    if not self._may_be_about_size(error):
                         raise
             raise
 
@@ -72,8 +72,9 @@ class Fitter:
         self._fits[fit.size] = fit
         return output, fit
 
-
-def _may_be_about_size(error: Exception) -> bool:
-    if isinstance(error, torch.OutOfMemoryError):
-        return False
-    return isinstance(error, AssertionError) or bool(_ABOUT_SIZE.search(str(error)))
+    def _may_be_about_size(self, error: Exception) -> bool:
+        if isinstance(error, torch.OutOfMemoryError):
+            return False
+        # Once the model has run on this image, the size is the likely cause of any refusal.
+        is_unexplained = bool(self._fits) or isinstance(error, AssertionError)
+        return is_unexplained or bool(_ABOUT_SIZE.search(str(error)))

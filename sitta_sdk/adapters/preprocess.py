@@ -52,7 +52,7 @@ class Preprocess:
 
     def __call__(self, pixels: np.ndarray | Image.Image) -> Tensor:
         """Turn uint8 pixels (H, W, channels) into a float image (channels, H, W)."""
-        image = torch.from_numpy(np.atleast_3d(pixels).astype(np.float32)).permute(2, 0, 1)
+        image = torch.from_numpy(np.atleast_3d(np.array(pixels, np.float32))).permute(2, 0, 1)
         return self.normalise(self.resize(image[None]))[0].contiguous()
 
     def resize(self, images: Tensor) -> Tensor:

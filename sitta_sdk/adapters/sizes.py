@@ -37,7 +37,8 @@ def sampled(tensor: Tensor, pixels: int) -> Tensor:
     size = tensor.shape[2:]
     # An odd stride meets every phase of the patterns that strided layers and JPEG blocks leave.
     stride = math.ceil((size.numel() / pixels) ** (1 / len(size))) | 1
-    return tensor[(..., *(slice(min(stride, n) // 2, None, stride) for n in size))].flatten(2)
+    grid = (slice(min(stride, side) // 2, None, stride) for side in size)
+    return tensor[(slice(None), slice(None), *grid)].flatten(2)
 
 
 def pad(tensor: Tensor, size: Sequence[int]) -> Tensor:
@@ -48,7 +49,7 @@ def pad(tensor: Tensor, size: Sequence[int]) -> Tensor:
 
 def crop(tensor: Tensor, size: Sequence[int]) -> Tensor:
     """The inverse of `pad`."""
-    return tensor[(..., *(slice(side) for side in size))]
+    return tensor[tuple(map(slice, (*tensor.shape[:2], *size)))]
 
 
 def rounded_up(size: Sequence[int], multiple: int) -> tuple[int, ...]:

@@ -110,13 +110,11 @@ def _from_transformers(name: str) -> LoadedModel:
         )
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     size = dict(processor.size) if processor.do_resize else {}
+    normalises = getattr(processor, "do_normalize", False)
     preprocess = Preprocess(
         (size["height"], size["width"]) if size.get("height") else size.get("shortest_edge"),
-        *(
-            (processor.image_mean, processor.image_std)
-            if getattr(processor, "do_normalize", False)
-            else (0, 1)
-        ),
+        processor.image_mean if normalises else 0,
+        processor.image_std if normalises else 1,
         scale=processor.rescale_factor if processor.do_rescale else 1,
         channel_order="bgr" if getattr(processor, "do_flip_channel_order", False) else "rgb",
     )

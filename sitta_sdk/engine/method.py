@@ -51,6 +51,10 @@ class Method:
         """
         return None
 
+    def reach_on(self, scene: Scene) -> Tensor | float:
+        """The reach for this image, if the method can tell how much there is to mend."""
+        return self.reach
+
     def loss(self, scene: Scene, logits: Tensor) -> Tensor:
         """The scalar to minimise, given the current logits of `scene.image` at its size."""
         raise NotImplementedError(f"{type(self).__name__} takes steps, so it must define `loss`.")

@@ -35,9 +35,6 @@ class Replica:
         table, name = self._slots[id(original)][0]
         return table[name]
 
-    def holds(self, original: Tensor) -> bool:
-        return id(original) in self._slots
-
     def originals(self) -> list[Tensor]:
         return list(self._originals.values())
 
@@ -89,8 +86,8 @@ class Replica:
             twin = self._copies[id(module)] = copy.deepcopy(module).eval()
         for part, part_twin in zip(module.modules(), twin.modules(), strict=True):
             self._record_slots(part, part_twin)
-            for name, parameter in part_twin._parameters.items():
-                part_twin._parameters[name] = None if parameter is None else parameter.detach()
+        for parameter in module.parameters():
+            self.put(parameter, self.tensor(parameter).detach())
         return twin
 
     def _record_slots(self, module: nn.Module, twin: nn.Module) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -79,7 +80,7 @@ class Scene:
         if not dtype.is_floating_point:
             view = view.round().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         call = call.with_images(self._precision.laid_out(view.to(dtype)))
-        with self._precision.context(view.device):
+        with self.lowered():
             output, fit = self._source.fitter.run(self.model, call)
         logits = fit.undo(self._source.reader.read(output))
         self.passes += 1
@@ -89,6 +90,10 @@ class Scene:
         elif self._source.reader.route is None:
             self.last_output = output
         return logits, view.shape[2:]
+
+    def lowered(self) -> AbstractContextManager[object]:
+        """The autocast context of the model's passes, for other networks to run in."""
+        return self._precision.context(self.image.device)
 
     def mask_loss(self, logits: Tensor, target: Tensor, keep: Tensor | None = None) -> Tensor:
         """The user's choice of loss against target probabilities, over the kept pixels."""

@@ -48,11 +48,13 @@ class Stepper:
     def __init__(self, scene: Scene, method: Method, vector: ParameterVector) -> None:
         self._scene, self._method, self._vector = scene, method, vector
         lr = scene.settings.lr
-        self._rule = FoundRate(method.reach) if lr is None else GivenRate(lr)
+        with torch.no_grad():
+            self._reach = method.reach_on(scene) if lr is None else 0.0
+        self._rule = FoundRate(self._reach) if lr is None else GivenRate(lr)
 
     def initial(self, source_logits: Tensor) -> State:
         anchor = self._vector.initial()
-        stride = anchor.new_tensor(_STRIDE_PER_REACH * self._method.reach)
+        stride = anchor.new_ones(()) * _STRIDE_PER_REACH * self._reach
         true = torch.ones((), dtype=torch.bool, device=anchor.device)
         move = Move(anchor, torch.zeros_like(anchor), stride)
         return State(move, source_logits, guard.sketch(source_logits), true, ~true)

@@ -48,7 +48,7 @@ class FoundRate:
     pass shows what the step really did, and s is corrected, or the step is mostly taken back.
     """
 
-    reach: float
+    reach: Tensor | float
 
     def kept_share(self, change: Tensor) -> Tensor:
         """How much of the last update may stand: all of it, unless it overshot."""

@@ -89,6 +89,7 @@ class Metrics:
         foreground_dice: as `dice` without class 0; the same as `dice` for multilabel.
         accuracy: the share of right decisions.
         iou_by_class: each class's IoU over all pixels.
+        image_iou_by_class: each class's mean IoU over images.
     """
 
     miou_image: float
@@ -98,6 +99,7 @@ class Metrics:
     foreground_dice: float
     accuracy: float
     iou_by_class: list[float]
+    image_iou_by_class: list[float]
 
 
 @dataclass(frozen=True)
@@ -144,14 +146,16 @@ class Tally:
     def metrics(self, multilabel: bool = False) -> Metrics:
         sums = {name: value[0] for name, value in self._sums.items()}
         dice = 200 * _ratio(sums["intersection"], sums["intersection"] + sums["union"])
+        image_ious = 100 * _ratio(sums["iou"], sums["present"])
         return Metrics(
             miou_image=float(self._replicated("miou_image")[0]),
-            miou_class=float(100 * _mean(_ratio(sums["iou"], sums["present"]))),
+            miou_class=float(_mean(image_ious)),
             miou=float(self._replicated("miou")[0]),
             dice=float(_mean(dice)),
             foreground_dice=float(_mean(dice if multilabel else dice[1:])),
             accuracy=float(100 * _ratio(sums["correct"], sums["judged"])),
             iou_by_class=(100 * _ratio(sums["intersection"], sums["union"])).tolist(),
+            image_iou_by_class=image_ious.tolist(),
         )
 
     def gain_over(self, other: Tally) -> dict[str, Interval]:

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from sitta_sdk.evaluation.corruptions import SEVERITIES, Corrupted
 from sitta_sdk.evaluation.datasets.base import attribute_of
 from sitta_sdk.evaluation.records import Records
-from sitta_sdk.evaluation.samples import Sample, Scorer, samples_of
+from sitta_sdk.evaluation.samples import Sample, Scorer, run_image, samples_of
 from sitta_sdk.evaluation.shards import Shard
 from sitta_sdk.evaluation.summary import Evaluation, Summary
 from sitta_sdk.files import PathLike
@@ -100,7 +100,7 @@ def open_records(
 
 
 def _record(segmenter: TTASegmenter, sample: Sample, scorer: Scorer) -> dict[str, Any]:
-    result = sample.run(segmenter)
+    result = run_image(segmenter, sample.image)
     label, report = scorer.label(sample, result), result.reports[0]
     return {
         "source": scorer.counts(result.source, label).to_json(),

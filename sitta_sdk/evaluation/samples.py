@@ -46,7 +46,8 @@ class Sample:
         if is_model_input(image):
             image = torch.as_tensor(image).detach()
         else:
-            image = read_pixels(image, upright=False)
+            # An image in memory is paired as it is; a file is read as `predict` reads it.
+            image = read_pixels(image, upright=not isinstance(image, Image.Image))
         return cls(index, described, image, _mask_array(mask, described.name))
 
     @cached_property
@@ -57,10 +58,16 @@ class Sample:
         content.update(self.mask.tobytes())
         return content.hexdigest()[:16]
 
-    def run(self, segmenter: TTASegmenter, on_step: Callable[[Step], None] | None = None) -> Result:
-        if isinstance(self.image, Tensor):
-            return segmenter.adapt(segmenter.as_model_input(self.image[None]), on_step=on_step)
-        return segmenter.predict(self.image, on_step=on_step)
+
+def run_image(
+    segmenter: TTASegmenter,
+    image: np.ndarray | Tensor,
+    on_step: Callable[[Step], None] | None = None,
+) -> Result:
+    """Adapt to a sample's image, whichever kind it is."""
+    if isinstance(image, Tensor):
+        return segmenter.adapt(segmenter.as_model_input(image[None]), on_step=on_step)
+    return segmenter.predict(image, on_step=on_step)
 
 
 def samples_of(dataset: Any, first: int = 0, stride: int = 1) -> Iterator[Sample]:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from sitta_sdk.engine.method import Method
 from sitta_sdk.engine.parameters import select_parameters
 from sitta_sdk.evaluation.metrics import Counts, Metrics, Tally
-from sitta_sdk.evaluation.samples import Sample, Scorer
+from sitta_sdk.evaluation.samples import Sample, Scorer, run_image
 from sitta_sdk.evaluation.summary import Saveable
 from sitta_sdk.evaluation.tables import table
 from sitta_sdk.fingerprint import described_settings
@@ -115,14 +116,14 @@ class Candidate:
 
     def record(self, sample: Sample, scorer: Scorer) -> dict[str, Any]:
         counts: list[Counts] = []
-        labels = []
+        labels: list[Tensor] = []
 
         def count(step: Step) -> None:
             if not labels:
                 labels.append(scorer.label(sample, step))
             counts.append(scorer.counts(step, labels[0]))
 
-        result = sample.run(self.segmenter, count if self._steps > 1 else None)
+        result = run_image(self.segmenter, sample.image, count if self._steps > 1 else None)
         label = labels[0] if labels else scorer.label(sample, result)
         # Once a run has ended early, any longer one ends in the same way.
         counts = counts[: self._steps - 1] if result.reports[0].status != "unchanged" else []

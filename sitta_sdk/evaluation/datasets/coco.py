@@ -54,7 +54,7 @@ class Coco(LabelledImages):
             )
         if self._crop is None:
             return pixels, mask
-        height, width = (side * self._crop // min(mask.shape) for side in mask.shape)
+        height, width = (side * self._crop // min(pixels.shape[:2]) for side in pixels.shape[:2])
         pixels, mask = resized_pair(pixels, mask, (height, width))
         top, left = (height - self._crop) // 2, (width - self._crop) // 2
         window = np.s_[top : top + self._crop, left : left + self._crop]

@@ -36,7 +36,7 @@ def cityscapes(root: PathLike, split: str = "val", *, size: Size = None) -> File
     """Cityscapes with its 19 training classes; `root` holds leftImg8bit/ and gtFine/."""
     # Not torchvision's class: it lists files in the disk's order, and takes clutter for images.
     folders = expect(root, "Cityscapes", f"leftImg8bit/{split}", f"gtFine/{split}")
-    images, masks = paired_files(*folders, mask_suffix="_labelIds")
+    images, masks = paired_files(folders[0], folders[1], "_labelIds")
     return FilePairs(images, masks, Labels(classes.CITYSCAPES_IDS), classes.CITYSCAPES_NAMES, size)
 
 
@@ -60,7 +60,8 @@ def acdc(
 
 def gta5(root: PathLike, *, size: Size = None) -> FilePairs:
     """GTA5 with Cityscapes' 19 classes; `root` holds images/ and labels/."""
-    images, masks = paired_files(*expect(root, "GTA5", "images", "labels"))
+    image_folder, mask_folder = expect(root, "GTA5", "images", "labels")
+    images, masks = paired_files(image_folder, mask_folder)
     return FilePairs(images, masks, Labels(classes.CITYSCAPES_IDS), classes.CITYSCAPES_NAMES, size)
 
 
@@ -73,7 +74,8 @@ def camvid(
     """
     pairs = []
     for part in split.split("+"):
-        files = paired_files(*expect(root, "CamVid", part, f"{part}annot"))
+        image_folder, mask_folder = expect(root, "CamVid", part, f"{part}annot")
+        files = paired_files(image_folder, mask_folder)
         pairs += [each for each in zip(*files, strict=True) if each[0].name.startswith(sequence)]
     if not pairs:
         raise ValueError(f"CamVid's {split} has no frame of sequence {sequence!r}. Check the name.")

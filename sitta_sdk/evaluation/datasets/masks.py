@@ -129,7 +129,10 @@ def _check_palettes_agree(paths: Iterable[Path]) -> None:
         with opened(path) as image:
             if image.mode != "P" or _is_grey(palette := palette_of(image)):
                 continue
-            used = {index: tuple(palette[index].tolist()) for index in np.unique(image).tolist()}
+            used = {
+                index: tuple(palette[index].tolist())
+                for index in np.unique(np.asarray(image)).tolist()
+            }
         for index, colour in used.items():
             is_shared = (palette == colour).all(1).sum() > 1
             other_index, other = (

@@ -11,17 +11,18 @@ from pathlib import Path
 
 from PIL import Image
 
-_CLUTTER = re.compile(r"\..*|__MACOSX|thumbs\.db|desktop\.ini", re.IGNORECASE)
+_CLUTTER = re.compile(r"\..*|__MACOSX|thumbs\.db|.*\.(ini|json|txt|xml|csv|md)", re.IGNORECASE)
 # A last word such as "_manual1" or "-mask". A number is part of the name, never a suffix.
 _SUFFIX = re.compile(r"[-_. ]+(?![0-9]+$)[^-_. /]+$")
 
 
 def image_files(folder: Path) -> list[Path]:
-    """The image files in and below `folder`, sorted, without hidden and system files."""
+    """The image files in and below `folder`, sorted, without hidden, system and text files."""
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder. Check the path.")
     readable = {key for key, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    images, others = [], []
+    images: list[Path] = []
+    others: list[Path] = []
     for path in sorted(folder.iterdir()):
         if _CLUTTER.fullmatch(path.name):
             continue
