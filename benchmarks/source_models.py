@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +18,7 @@ from sitta_sdk import Preprocess, TTASegmenter
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+HUB = Path(__file__).parents[1] / "hub"
 CACHE = Path(os.environ.get("SITTA_CACHE", Path.home() / ".cache" / "sitta"))
 
 
@@ -106,9 +109,11 @@ def weights_path(name: str) -> Path:
 
 
 def load(name: str, method: Any = "auto", **options: Any) -> TTASegmenter:
-    """A cached source model, wrapped with its preprocessing."""
+    """A source model, wrapped with its preprocessing. It is trained if it is not cached."""
     if not weights_path(name).exists():
-        raise SystemExit(f"Train the model first: python benchmarks/train_source.py {name}")
+        subprocess.run(
+            [sys.executable, Path(__file__).with_name("train_source.py"), name], check=True
+        )
     model = RECIPES[name].build(False)
     load_model(model, weights_path(name))
     preprocess = Preprocess(RECIPES[name].size, IMAGENET_MEAN, IMAGENET_STD)

@@ -11,11 +11,16 @@ if TYPE_CHECKING:
     from sitta_sdk.evaluation.comparison import compare
     from sitta_sdk.evaluation.runner import evaluate
     from sitta_sdk.evaluation.tuning import tune
+    from sitta_sdk.heads.estimator import IoUEstimator
+    from sitta_sdk.heads.refiner import MaskRefiner
     from sitta_sdk.results import Result, Step
     from sitta_sdk.segmenter import TTASegmenter
+    from sitta_sdk.training.train import train_iou_estimator, train_refiner
 
 # Names load on first use, so that `sitta --help` does not wait for torch.
 _HOMES = {
+    "IoUEstimator": "heads.estimator",
+    "MaskRefiner": "heads.refiner",
     "Method": "engine.method",
     "Preprocess": "adapters.preprocess",
     "Report": "engine.settings",
@@ -25,9 +30,13 @@ _HOMES = {
     "TTASegmenter": "segmenter",
     "compare": "evaluation.comparison",
     "evaluate": "evaluation.runner",
+    "train_iou_estimator": "training.train",
+    "train_refiner": "training.train",
     "tune": "evaluation.tuning",
 }
 __all__ = [
+    "IoUEstimator",
+    "MaskRefiner",
     "Method",
     "Preprocess",
     "Report",
@@ -37,6 +46,8 @@ __all__ = [
     "TTASegmenter",
     "compare",
     "evaluate",
+    "train_iou_estimator",
+    "train_refiner",
     "tune",
 ]
 

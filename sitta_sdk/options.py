@@ -66,6 +66,8 @@ class Options:
             value = getattr(self, name)
             if value is not None and not is_valid(value):
                 raise ValueError(f"{name}={value!r} is not valid: give {wanted}.")
+        if isinstance(self.method, Method) and self.head is not None:
+            raise ValueError("A Method object brings its own head. Leave `head` out.")
         if self.task == "multiclass" and self.threshold is not None:
             raise ValueError('`threshold` is for task="multilabel". Leave one of the two out.')
 
@@ -83,7 +85,7 @@ class Options:
         values = {**kind.defaults, **self._preset(kind.name), **given}
         if given.keys() & {"lr", "params", "loss"} and "steps" not in given:
             values["steps"] = values.get("steps") or kind.steps_if_needed
-        method = kind if isinstance(kind, Method) else kind()
+        method = kind if isinstance(kind, Method) else kind(*[self.head] * ("head" in values))
         names = {field.name for field in fields(Settings)} & values.keys()
         return method, Settings(**{name: values[name] for name in names})
 
@@ -105,7 +107,8 @@ def _check_choice(name: str, value: Any, choices: Collection[str], more: str = "
 
 
 def _is_number(value: Any, lowest: float, kind: type = Real) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool) and lowest <= value < math.inf
+    is_of_kind = isinstance(value, kind) and not isinstance(value, bool)
+    return is_of_kind and lowest <= value < math.inf
 
 
 def _is_patterns(value: Any) -> bool:

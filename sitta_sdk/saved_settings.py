@@ -1,4 +1,4 @@
-"""A wrapper's options as a folder: settings.json, without the model's weights."""
+"""A wrapper's options as a folder: settings.json and any head, without the model's weights."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from sitta_sdk.options import Options
 
 FORMAT_VERSION = 1
 _FILE = "settings.json"
+_HEAD_FOLDER = "head"
 _SAVEABLE = {
     "method": "the name of a built-in method",
     "select": "an index or a key",
@@ -27,6 +28,8 @@ def stored_options(options: Options) -> dict[str, Any]:
     for name, value in vars(options).items():
         if isinstance(value, Preprocess):
             value = asdict(value)
+        elif name == "head" and value is not None:
+            value = _HEAD_FOLDER
         elif name in _SAVEABLE and not isinstance(value, (str, int, type(None))):
             raise ValueError(
                 f"`{name}` is Python code ({type(value).__name__}), which cannot be saved. Use "
@@ -39,6 +42,8 @@ def stored_options(options: Options) -> dict[str, Any]:
 
 def save_options(options: Options, folder: PathLike) -> None:
     content = {"format_version": FORMAT_VERSION, "options": stored_options(options)}
+    if options.head is not None:
+        options.head.save_pretrained(Path(folder) / _HEAD_FOLDER)
     write_json(Path(folder) / _FILE, content)
 
 
@@ -52,4 +57,6 @@ def load_options(folder: PathLike) -> dict[str, Any]:
         raise ValueError(f'{path} must hold "options" with keys from: {", ".join(known)}.')
     if options.get("preprocess") is not None:
         options["preprocess"] = Preprocess(**options["preprocess"])
+    if options.get("head") is not None:
+        options["head"] = Path(folder) / options["head"]
     return options

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -39,12 +40,14 @@ class TTASegmenter(nn.Module):
 
     Args:
         model: any PyTorch segmenter of images (B, channels, H, W) or volumes.
-        method: "auto", "stats", "none", "ent", "pl", "augco", "adv", or a `Method`.
+        method: "auto", "stats", "none", "ent", "pl", "augco", "adv", "ref", "diou", or a `Method`.
         steps: gradient steps.
         lr: the rate of the paper's SGD. By default a step size is found for each image.
         params: "norm", "all", or patterns for parameter names. By default the norm parameters,
             or all where the model has none.
         loss: "iou" or "ce", where the method has a mask target.
+        head: for "ref" and "diou": a head, or anything that `from_pretrained` takes. By default
+            the universal one.
         preset: "paper-coco" or "paper-gta5": the published settings, in fp32 and unguarded.
         task: "multiclass" or "multilabel". By default one channel or sigmoid outputs are
             multilabel.
@@ -93,12 +96,15 @@ class TTASegmenter(nn.Module):
             raise ValueError("The model is already wrapped. Use `with_options` to change it.")
         self.options = Options(**given)
         self._method, self._settings = self.options.resolve()
+        if head is not None:
+            # Loaded once, and the same whatever later becomes of its folder.
+            self.options = replace(self.options, head=vars(self._method)["head"])
         self._method.check(model)
         if self._settings.steps:
             select_parameters(model, self._settings.params)
         self._warned: set[str] = set()
         self.trials: Any = None
-        self.wrapped, self.training = model, model.training
+        self.wrapped, self.training = model, getattr(model, "training", False)
         self.register_load_state_dict_pre_hook(_address_the_model)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -142,10 +148,11 @@ class TTASegmenter(nn.Module):
     def with_options(self, **changes: Any) -> TTASegmenter:
         """Another wrapper of the same model. A new `method` drops the old one's own options."""
         dropped = dict.fromkeys((*METHOD_OPTIONS, "preset")) if "method" in changes else {}
-        return TTASegmenter(self.wrapped, **vars(self.options) | dropped | changes)
+        options: dict[str, Any] = vars(self.options) | dropped | changes
+        return TTASegmenter(self.wrapped, **options)
 
     def save_settings(self, folder: PathLike) -> None:
-        """Write the options, not the model's weights, to a folder for `from_settings`."""
+        """Write the options and the head, but not the model's weights, for `from_settings`."""
         save_options(self.options, folder)
 
     @classmethod
@@ -162,7 +169,8 @@ class TTASegmenter(nn.Module):
 
     def extra_repr(self) -> str:
         given = vars(self.options).items()
-        return ", ".join(f"{name}={value!r}" for name, value in given if value is not None)
+        shown = {name: getattr(value, "config", value) for name, value in given}
+        return ", ".join(f"{name}={value!r}" for name, value in shown.items() if value is not None)
 
     def __getattr__(self, name: str) -> Any:
         try:

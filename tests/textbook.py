@@ -90,7 +90,18 @@ def augco(model, image, loss, generator, **_):
     return mask_loss(loss, second, one_hot(second), keep)
 
 
-OBJECTIVES = {objective.__name__: objective for objective in (ent, pl, adv, augco)}
+def ref(model, image, loss, head, **_):
+    logits = logits_of(model, image)
+    with torch.no_grad():
+        refined = head(logits.softmax(1)).softmax(1)
+    return mask_loss(loss, logits, refined)
+
+
+def diou(model, image, head, **_):
+    return 1 - head(logits_of(model, image).softmax(1)).mean()
+
+
+OBJECTIVES = {objective.__name__: objective for objective in (ent, pl, adv, augco, ref, diou)}
 
 
 def adapt(model, image, method, *, lr, steps, params="norm", loss="iou", head=None):

@@ -5,6 +5,7 @@ import typer
 from sitta_sdk.cli.demo import demo
 from sitta_sdk.cli.evaluate import evaluate, tune
 from sitta_sdk.cli.plumbing import command
+from sitta_sdk.cli.train import train
 
 app = typer.Typer(
     help="Adapt a segmenter to each image, with no labels and no memory.",
@@ -13,5 +14,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for function in (demo, evaluate, tune):
+for function in (demo, evaluate, tune, train):
     app.command()(command(function))

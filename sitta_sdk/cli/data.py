@@ -29,11 +29,13 @@ class DataOptions:
     classes: Annotated[str | None, Option(help="Score only these, such as 0,1,4.")] = None
     limit: Annotated[int | None, Option(help="Take only the first so many images.", min=1)] = None
 
-    def load(self) -> Any:
+    def load(self, labels_needed: bool = True) -> Any:
         from torch.utils.data import Subset
 
         from sitta_sdk.evaluation import datasets
+        from sitta_sdk.evaluation.datasets.pairing import image_files
 
+        data: Any
         folder_options = (
             self.images or self.masks or self.mask_suffix or self.label_map or self.valid
         )
@@ -46,6 +48,8 @@ class DataOptions:
                 void=self.void,
                 valid=self.valid,
             )
+        elif self.images and not (labels_needed or self.masks or self.dataset):
+            data = image_files(self.images)
         elif self.dataset and not folder_options:
             data = self._published(self.dataset)
         else:

@@ -26,6 +26,7 @@ class MethodOptions:
     lr: Annotated[float | None, Option(help="SGD rate; found for each image by default.")] = None
     params: Annotated[str | None, Option(help="norm, all, or name patterns with commas.")] = None
     loss: Annotated[str | None, Option(help="iou or ce.")] = None
+    head: Annotated[str | None, Option(help="For ref and diou: a name, folder or repo.")] = None
     preset: Annotated[str | None, Option(help="paper-coco or paper-gta5.")] = None
 
     def given(self) -> dict[str, Any]:
@@ -78,7 +79,7 @@ class ModelOptions:
         from sitta_sdk import Preprocess
 
         size = listed(self.size, int, "--size")
-        flags = {
+        flags: dict[str, Any] = {
             "size": size[0] if len(size) == 1 else size or None,
             "mean": listed(self.mean, float, "--mean") or None,
             "std": listed(self.std, float, "--std") or None,

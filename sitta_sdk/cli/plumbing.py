@@ -15,7 +15,9 @@ _Item = TypeVar("_Item")
 def command(function: Callable[..., None]) -> Callable[..., None]:
     """Show the fields of a command's dataclass parameters as options of its own."""
     own = inspect.signature(function).parameters
-    groups = {n: p.annotation for n, p in own.items() if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        n: p.annotation for n, p in own.items() if dataclasses.is_dataclass(p.annotation)
+    }
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(function)

@@ -6,15 +6,25 @@ from torch import Tensor
 from sitta_sdk.engine.method import Method
 from sitta_sdk.engine.scene import Scene
 from sitta_sdk.losses import cross_entropy_loss, kl_divergence
-from sitta_sdk.tasks import Task
 
 _UNLIKELY = 0.4
 _SHARE_OF_RANGE = 1 / 255
 
 
-def inverted_mask(task: Task, logits: Tensor) -> Tensor:
-    """Every class that the prediction finds unlikely."""
-    return (task.probabilities(logits.detach()) < _UNLIKELY).to(logits.dtype)
+def attack_direction(scene: Scene, image: Tensor, logits: Tensor) -> Tensor:
+    """The signs of an FGSM step toward the inverted mask: every class that is unlikely."""
+    inverted = (scene.task.probabilities(logits.detach()) < _UNLIKELY).to(logits.dtype)
+    # Scaled up, since the gradient of a mean over pixels would underflow in fp16.
+    loss = 1024 * cross_entropy_loss(scene.task, logits, inverted)
+    gradient = None
+    if loss.requires_grad:
+        (gradient,) = torch.autograd.grad(loss, image, retain_graph=True, allow_unused=True)
+    if gradient is None:
+        raise ValueError(
+            "No gradient reaches the image, so it cannot be attacked: it holds integers, or the "
+            "model runs under `no_grad`. Pass floating-point images, or do without the attack."
+        )
+    return -gradient.sign()
 
 
 class AdversarialInvariance(Method):
@@ -26,19 +36,8 @@ class AdversarialInvariance(Method):
     differentiates = "image"
 
     def loss(self, scene: Scene, logits: Tensor) -> Tensor:
-        image, task = scene.image, scene.task
-        attack = cross_entropy_loss(task, logits, inverted_mask(task, logits))
-        gradient = None
-        if attack.requires_grad:
-            # Scaled like a sum over pixels: the mean's gradient would underflow in fp16.
-            attack = attack * min(logits[0, 0].numel(), 1024)
-            (gradient,) = torch.autograd.grad(attack, image, retain_graph=True, allow_unused=True)
-        if gradient is None:
-            raise ValueError(
-                'No gradient reaches the image, which "adv" attacks: it holds integers, or the '
-                "model runs under `no_grad`. Pass floating-point images, or use another method."
-            )
+        direction = attack_direction(scene, scene.image, logits)
         with torch.no_grad():
-            epsilon = _SHARE_OF_RANGE * (image.amax() - image.amin())
-            attacked = scene.predict(image - epsilon * gradient.sign())
-        return kl_divergence(task, attacked, logits)
+            epsilon = _SHARE_OF_RANGE * (scene.image.amax() - scene.image.amin())
+            attacked = scene.predict(scene.image + epsilon * direction)
+        return kl_divergence(scene.task, attacked, logits)

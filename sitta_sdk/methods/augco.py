@@ -20,10 +20,14 @@ class AugmentationConsistency(Method):
     differentiates = "nothing"
 
     def loss(self, scene: Scene, logits: Tensor) -> Tensor:
+        _, second, consistent, confident = self.views(scene, logits)
+        return scene.mask_loss(second, scene.task.one_hot(second), keep=consistent | confident)
+
+    def views(self, scene: Scene, logits: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The logits of both views, where they agree, and where the second is sure."""
         task, draws = scene.task, scene.random(3 + logits.ndim - 2)
         zoom = partial(zoomed, area=0.25 + 0.25 * draws[0], position=draws[3:])
         first = zoom(logits)
         second = scene.predict(jittered(scene.image, draws[1], draws[2]), zoom)
         consistent = task.decisions(first) == task.decisions(second)
-        confident = task.confidence(second.detach()) > _CONFIDENT
-        return scene.mask_loss(second, task.one_hot(second), keep=consistent | confident)
+        return first, second, consistent, task.confidence(second.detach()) > _CONFIDENT

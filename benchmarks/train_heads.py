@@ -1,0 +1,79 @@
+"""Train the heads of hub/: python benchmarks/train_heads.py [NAME ...]
+
+Masks and checkpoints are cached, so a killed run goes on where it was.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+import scenes
+import source_models
+import splits
+import torch
+from torch.utils.data import ConcatDataset
+
+from sitta_sdk import IoUEstimator, MaskRefiner, train_iou_estimator, train_refiner
+from sitta_sdk.heads.base import Head
+from sitta_sdk.training.fit import Schedule, fit
+from sitta_sdk.training.masks import Degrading, StoredMask, make_masks
+
+WORK = source_models.CACHE / "heads"
+CAMVID = {"attack_steps": 2, "corruptions": 4, "folder": WORK / "camvid"}
+
+
+def universal_masks() -> list[list[StoredMask]]:
+    """From five models: two of VOC and COCO photos, and three of generated scenes."""
+    photos = splits.source("voc")
+    sources = [
+        (source_models.load("voc-cnn"), splits.thinned(photos, 200), Degrading(2, 3)),
+        (source_models.load("voc-dino"), splits.thinned(photos, 100), Degrading(0, 3, seed=1)),
+    ]
+    for kind, count in (("vessels", 130), ("layers", 150), ("mosaic", 80)):
+        unseen = [scenes.scene(kind, 1000 + seed) for seed in range(count)]
+        sources.append((scenes.segmenter(kind), unseen, Degrading(2, 3)))
+    return [
+        masks
+        for segmenter, images, how in sources
+        for masks in make_masks(segmenter, images, WORK / "universal", how, progress=True)
+    ]
+
+
+def universal(kind: type[Head], schedule: Schedule) -> Head:
+    masks = universal_masks()
+    torch.manual_seed(0)
+    head = kind(None)
+    print(fit(head, masks, WORK / "universal", schedule))
+    return head
+
+
+def camvid_images() -> ConcatDataset:
+    # Neighbouring frames are nearly the same.
+    return splits.thinned(splits.source("camvid"), 200)
+
+
+HEADS = {
+    "refiner-universal": lambda: universal(
+        MaskRefiner, Schedule(epochs=2, batch_size=4, lr=2e-3, crop=(256, 256), validation=0.04)
+    ),
+    "diou-universal": lambda: universal(
+        IoUEstimator, Schedule(epochs=3, batch_size=4, lr=2e-3, crop=(256, 256), validation=0.04)
+    ),
+    "refiner-camvid": lambda: train_refiner(
+        source_models.load("camvid"),
+        camvid_images(),
+        **CAMVID | {"epochs": 5, "batch_size": 4, "crop": (320, 128), "validation": 0.04},
+    ),
+    "diou-camvid": lambda: train_iou_estimator(
+        source_models.load("camvid"), camvid_images(), **CAMVID | {"epochs": 2, "validation": 0.04}
+    ),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(HEADS)}; default: all")
+    parser.add_argument("--out", type=Path, default=source_models.HUB)
+    options = parser.parse_args()
+    for name in options.names or HEADS:
+        HEADS[name]().save_pretrained(options.out / name)

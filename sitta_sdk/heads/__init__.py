@@ -1,0 +1,1 @@
+"""The mask refiner and the IoU estimator: networks that read probabilities and nothing else."""

@@ -1,0 +1,1 @@
+"""Degraded masks, and training heads on them."""
