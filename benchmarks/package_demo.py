@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from pathlib import Path
 
 import source_models
 from safetensors.torch import save_file
@@ -12,7 +11,7 @@ from sitta_sdk.adapters.zoo import DESCRIPTION_FILE, DESCRIPTION_VERSION
 from sitta_sdk.evaluation.datasets.classes import VOC_NAMES
 from sitta_sdk.files import write_json
 
-FOLDER = Path(__file__).parents[1] / "hub" / "segmenter-demo"
+FOLDER = source_models.HUB / "segmenter-demo"
 
 if __name__ == "__main__":
     segmenter = source_models.load("voc-cnn")

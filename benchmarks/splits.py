@@ -12,21 +12,27 @@ from torch.utils.data import ConcatDataset, Subset
 from sitta_sdk.evaluation import datasets
 from sitta_sdk.evaluation.corruptions import TUNING_CORRUPTIONS, Corrupted
 from sitta_sdk.evaluation.datasets.base import About, LabelledImages, about
+from sitta_sdk.evaluation.datasets.folders import resized_pair
 
 HELD_OUT = 0.15
 
 
 class Cropped(LabelledImages):
-    """The central square of each image, to save time without changing the scale."""
+    """Images at the model's scale (`short_side`), cut to a central square to save time."""
 
-    def __init__(self, dataset: Any, side: int | None) -> None:
-        self.dataset, self.side = dataset, side
+    def __init__(
+        self, dataset: Any, side: int | None = None, short_side: int | None = None
+    ) -> None:
+        self.dataset, self.side, self.short_side = dataset, side, short_side
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         image, mask = self.dataset[index]
+        if self.short_side:
+            size = tuple(n * self.short_side // min(mask.shape) for n in mask.shape)
+            image, mask = resized_pair(image, mask, size)
         margins = [max(0, n - (self.side or n)) // 2 for n in mask.shape]
         window = tuple(slice(m, m + self.side if self.side else None) for m in margins)
         return image[window], mask[window]
@@ -70,11 +76,13 @@ def source(benchmark: str, held_out: bool = False) -> Any:
     )
 
 
-def tuning(benchmark: str, images: int = 60, crop: int | None = None) -> Any:
+def tuning(benchmark: str, images: int, *cropping: int | None) -> Any:
     """That many copies of the held-out images, corrupted or clean."""
     held_out = source(benchmark, held_out=True)
     copies = -(-images // len(held_out))
-    return thinned(Corrupted(Cropped(held_out, crop), TUNING_CORRUPTIONS, per_image=copies), images)
+    return thinned(
+        Corrupted(Cropped(held_out, *cropping), TUNING_CORRUPTIONS, per_image=copies), images
+    )
 
 
 def tests(benchmark: str) -> dict[str, Any]:
