@@ -22,7 +22,7 @@ from published import PUBLISHED
 from source_models import IMAGENET_MEAN, IMAGENET_STD
 from stages import PAPER_METHODS, Experiment
 from torch.utils.data import Subset
-from torchvision.models.segmentation import deeplabv3_resnet50
+from torchvision.models.segmentation import DeepLabV3_ResNet50_Weights, deeplabv3_resnet50
 
 from sitta_sdk import (
     IoUEstimator,
@@ -92,8 +92,7 @@ def coco_parts(options: argparse.Namespace) -> tuple[TTASegmenter, Any, Any, dic
     except OSError as error:
         raise SystemExit(
             f"Missing: torchvision's deeplabv3_resnet50 weights, which did not download ({error}). "
-            "Get them from https://download.pytorch.org/models/deeplabv3_resnet50_coco-cd0a2569.pth "
-            "and pass --checkpoint."
+            f"Get them from {DeepLabV3_ResNet50_Weights.DEFAULT.url} and pass --checkpoint."
         ) from None
     if options.checkpoint:
         deeplab_v2.load_weights(model, options.checkpoint)

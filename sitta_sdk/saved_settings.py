@@ -22,8 +22,7 @@ _SAVEABLE = {
 }
 
 
-def stored_options(options: Options) -> dict[str, Any]:
-    """The options as JSON; raises for those that are code."""
+def save_options(options: Options, folder: PathLike) -> None:
     stored = {}
     for name, value in vars(options).items():
         if isinstance(value, Preprocess):
@@ -37,14 +36,9 @@ def stored_options(options: Options) -> dict[str, Any]:
             )
         if value is not None:
             stored[name] = value.item() if isinstance(value, np.generic) else value
-    return stored
-
-
-def save_options(options: Options, folder: PathLike) -> None:
-    content = {"format_version": FORMAT_VERSION, "options": stored_options(options)}
     if options.head is not None:
         options.head.save_pretrained(Path(folder) / _HEAD_FOLDER)
-    write_json(Path(folder) / _FILE, content)
+    write_json(Path(folder) / _FILE, {"format_version": FORMAT_VERSION, "options": stored})
 
 
 def load_options(folder: PathLike) -> dict[str, Any]:

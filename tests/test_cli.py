@@ -16,6 +16,12 @@ from sitta_sdk.cli import app
 
 DATA = "--images images --masks masks"
 STATED = "--mean 0.5 --std 0.1"
+FACTORIES = """
+from toys import Toy as bare, wrapped
+
+def coded():
+    return wrapped(preprocess=lambda image: wrapped().options.preprocess(image))
+"""
 
 
 def sitta(arguments):
@@ -29,7 +35,7 @@ def workspace(tmp_path, monkeypatch):
     for index, (image, mask) in enumerate(labelled(3)):
         write(tmp_path / f"images/{index}.png", image)
         write(tmp_path / f"masks/{index}.png", mask)
-    (tmp_path / "mine.py").write_text("from toys import Toy as bare, wrapped\n")
+    (tmp_path / "mine.py").write_text(FACTORIES)
 
 
 def test_the_demo_mends_the_bundled_photo_offline(tmp_path):
@@ -55,10 +61,11 @@ def test_evaluate(tmp_path, model):
     assert (report["images"], report["passes"], report["source"]["miou"]) == (3, 6, 100)
 
 
-def test_tuned_settings_are_what_evaluate_then_uses(tmp_path):
+@pytest.mark.parametrize(("model", "flags"), [("mine.py:bare", STATED), ("mine.py:coded", "")])
+def test_tuned_settings_are_what_evaluate_then_uses(tmp_path, model, flags):
     shift = "--corruptions contrast --severities 3"
-    sitta(f"tune mine.py:bare {STATED} {DATA} {shift} --methods stats,ent --steps 2 --out tuned")
-    sitta(f"evaluate mine.py:bare --settings tuned {DATA} {shift} --json out.json")
+    sitta(f"tune {model} {flags} {DATA} {shift} --methods stats,ent --steps 2 --out tuned")
+    sitta(f"evaluate {model} --settings tuned {DATA} {shift} --json out.json")
     best = json.loads((tmp_path / "tuned/trials.json").read_text())["trials"][0]
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["adapted"]["miou_image"] == pytest.approx(best["score"])

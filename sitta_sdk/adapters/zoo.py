@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
+import io
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -67,8 +69,9 @@ def _from_smp(name: str) -> LoadedModel:
 
     folder = _local_folder(name) or bundled_models().get(name)
     folder = folder or Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
-    # Otherwise smp downloads the encoder's ImageNet weights, only to overwrite them.
-    model = smp.from_pretrained(str(folder), encoder_weights=None)
+    with contextlib.redirect_stdout(io.StringIO()):
+        # Otherwise smp downloads the encoder's ImageNet weights, only to overwrite them.
+        model = smp.from_pretrained(str(folder), encoder_weights=None)
     if (path := folder / DESCRIPTION_FILE).exists():
         stated = check_version(read_json(path), DESCRIPTION_VERSION, path)
         return LoadedModel(model, Preprocess(**stated["preprocess"]), stated.get("class_names"))

@@ -83,7 +83,7 @@ class DataOptions:
             return self.label_map
         stored = read_json(str(self.label_map))
         try:
-            return {int(value): int(label) for value, label in stored.items()}
+            return {int(value): int(str(label)) for value, label in stored.items()}
         except (AttributeError, TypeError, ValueError):
             raise ValueError(
                 f'{self.label_map} must map mask values to classes, as in {{"7": 0, "9": 255}}.'

@@ -60,12 +60,9 @@ def tune(
     records: _Records = None,
 ) -> None:
     """Find the best method and settings on corrupted copies of labelled source images."""
-    from sitta_sdk.saved_settings import stored_options
-
     dataset = data.load()
     segmenter, _ = model.load()
-    # Better to refuse before the search than to lose its result.
-    stored_options(segmenter.with_options(method="none").options)
+    # Better to fail before the search than to lose its result.
     out.mkdir(parents=True, exist_ok=True)
     tuned = sitta_sdk.tune(
         segmenter,
@@ -81,7 +78,14 @@ def tune(
         **data.scoring(),
     )
     echo(tuned.trials)
-    tuned.save_settings(out)
+    # Functions cannot be saved, but the factory that brought them will bring them again.
+    code = [
+        name
+        for name in ("preprocess", "select")
+        if callable(value := getattr(tuned.options, name))
+        and type(value) is not sitta_sdk.Preprocess
+    ]
+    tuned.with_options(**dict.fromkeys(code)).save_settings(out)
     tuned.trials.save(out / "trials.json")
     echo(f"\nSaved the first row's settings. Use them with --settings {out}")
 

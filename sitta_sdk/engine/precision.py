@@ -88,7 +88,7 @@ def has_native_bf16(device: torch.device) -> bool:
     return (
         device.type == "cpu"
         and torch.backends.mkldnn.is_available()
-        and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        and torch.cpu._is_avx512_bf16_supported()
     )
 
 
