@@ -41,6 +41,9 @@ SIZES = {
 
 def experiment(model: str, size_name: str) -> Experiment:
     size, recipe = SIZES[size_name], source_models.RECIPES[model]
+    if model == "voc-dino":
+        # It is the slowest model by far.
+        size = replace(size, tuning=size.tuning // 3, tests=size.tests // 3)
     cache = source_models.CACHE / "study" / f"{model}-{size_name}"
     base = source_models.load(model, "none", guard=False)
     # The images come at the model's scale, so that a crop is not enlarged again.
