@@ -58,10 +58,10 @@ class Options:
 
     def __post_init__(self) -> None:
         if not isinstance(self.method, Method):
-            _check_choice("method", self.method, METHODS, ", or a Method object")
+            check_choice("method", self.method, METHODS, ", or a Method object")
         for name, choices in _CHOICES.items():
             if getattr(self, name) is not None:
-                _check_choice(name, getattr(self, name), choices)
+                check_choice(name, getattr(self, name), choices)
         for name, (is_valid, wanted) in _RULES.items():
             value = getattr(self, name)
             if value is not None and not is_valid(value):
@@ -101,7 +101,7 @@ class Options:
         return {"lr": lr, "steps": steps, "params": params, "precision": "fp32", "guard": False}
 
 
-def _check_choice(name: str, value: Any, choices: Collection[str], more: str = "") -> None:
+def check_choice(name: str, value: Any, choices: Collection[str], more: str = "") -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"Unknown {name} {value!r}. Choose one of: {', '.join(choices)}{more}.")
 

@@ -19,6 +19,7 @@ from sitta_sdk.evaluation.runner import open_records
 from sitta_sdk.evaluation.samples import Sample, Scorer
 from sitta_sdk.evaluation.trials import Candidate, Trials, search_space
 from sitta_sdk.files import PathLike
+from sitta_sdk.options import check_choice
 from sitta_sdk.segmenter import TTASegmenter, wrap
 
 METRICS = ("miou_image", "miou", "miou_class", "dice", "foreground_dice", "accuracy")
@@ -61,9 +62,8 @@ def tune(
         candidates: options for the wrapper to try, in place of `search_space`.
         records, void, classes, count_void_predictions, progress: as for `evaluate`.
     """
-    for name, value, choices in (("metric", metric, METRICS), ("search", search, _ROUNDS)):
-        if value not in choices:
-            raise ValueError(f"Unknown {name} {value!r}. Choose one of: {', '.join(choices)}.")
+    check_choice("metric", metric, METRICS)
+    check_choice("search", search, _ROUNDS)
     dataset = dataset if hasattr(dataset, "__len__") else list(dataset)
     if min(len(dataset), budget, steps) < 1:
         raise ValueError("Tuning needs at least one image, and a `budget` and `steps` from 1 up.")

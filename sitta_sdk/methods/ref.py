@@ -13,7 +13,6 @@ class MaskRefinement(MethodWithHead):
     defaults = {"steps": 5, "lr": None, "params": None, "loss": "iou", "head": "refiner-universal"}
     search_space = {"norm": (5e-4, 2e-3, 1e-2), "all": (5e-5, 5e-4, 5e-3)}
     reach = 0.06
-    boldness = 1.0
 
     def reach_on(self, scene: Scene) -> Tensor:
         """The IoU loss pulls even at a mask that the refiner leaves alone, and swells thin ones.
@@ -22,7 +21,7 @@ class MaskRefinement(MethodWithHead):
         """
         refined = self._refined(scene, scene.source)
         changed = scene.task.decisions(refined) != scene.task.decisions(scene.source)
-        return (self.boldness * changed.float().mean()).clamp(1e-3, self.reach)
+        return changed.float().mean().clamp(1e-3, self.reach)
 
     def loss(self, scene: Scene, logits: Tensor) -> Tensor:
         # As in the paper, the IoU loss takes the soft mask and cross-entropy the hard one.
