@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sitta_sdk.evaluation.tables import plain
+from sitta_sdk.evaluation.tables import plain, table
 from sitta_sdk.files import read_json, write_json
 
 FOLDER = Path(os.environ.get("SITTA_RESULTS", Path(__file__).parent / "results"))
@@ -24,6 +24,16 @@ def machine() -> str:
 
 def save(name: str, content: dict[str, Any]) -> None:
     write_json(FOLDER / f"{name}.json", _rounded(plain(content | {"machine": machine()})))
+
+
+def update(name: str, key: str, value: Any) -> None:
+    save(name, load(name) | {key: value})
+
+
+def update_table(name: str, key: str, rows: list[list[Any]]) -> None:
+    """Print and store a table whose first row is its header."""
+    print(f"{table(rows[0], rows[1:])}\n", flush=True)
+    update(name, key, rows)
 
 
 def load(name: str) -> dict[str, Any]:

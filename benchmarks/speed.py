@@ -1,91 +1,257 @@
-"""Time the wrapper beside the textbook loop, interleaved: python benchmarks/speed.py"""
+"""Time the wrapper beside its baselines: python benchmarks/speed.py [PART ...]
+
+The models are untrained, since time does not depend on the weights, except in "equal_gain".
+"""
 
 from __future__ import annotations
 
 import argparse
-import statistics
+import subprocess
 import sys
-import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import results
+import segmentation_models_pytorch as smp
+import source_models
+import timing
 import torch
-from torchvision.models.segmentation import deeplabv3_resnet50
+import transformers
+from torch import Tensor, nn
+from torchvision.models.segmentation import deeplabv3_resnet50, lraspp_mobilenet_v3_large
 
-from sitta_sdk import TTASegmenter
-from sitta_sdk.evaluation.tables import table
+from sitta_sdk import IoUEstimator, MaskRefiner, TTASegmenter
+from sitta_sdk.engine.precision import has_native_bf16
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import textbook
 from toys import calibrated, images
 
 PAPER = {"lr": 5e-2, "steps": 8, "params": "norm"}
+BUILDERS = {
+    "DeepLabV3": lambda classes: deeplabv3_resnet50(
+        weights_backbone=None, num_classes=classes, aux_loss=True
+    ),
+    "LR-ASPP": lambda classes: lraspp_mobilenet_v3_large(
+        weights_backbone=None, num_classes=classes
+    ),
+    "U-Net": lambda classes: smp.Unet("resnet18", encoder_weights=None, classes=classes),
+    "SegFormer": lambda classes: transformers.SegformerForSemanticSegmentation(
+        transformers.SegformerConfig(num_labels=classes)
+    ),
+}
 
 
-def untrained_deeplab() -> torch.nn.Module:
-    """Time does not depend on the weights, as long as the guard lets every step run."""
-    model = deeplabv3_resnet50(weights_backbone=None, aux_loss=True)
-    # Weak residual branches, as in a trained ResNet; at full strength the network is chaotic.
-    for name, parameter in model.named_parameters():
-        if name.endswith("bn3.weight"):
-            torch.nn.init.constant_(parameter, 0.1)
-    return model
+def untrained(name: str, classes: int, device: torch.device) -> nn.Module:
+    def build() -> nn.Module:
+        model = BUILDERS[name](classes)
+        # Weak residual branches, as in a trained ResNet; at full strength the network is chaotic.
+        for key, parameter in model.named_parameters():
+            if key.endswith("bn3.weight"):
+                nn.init.constant_(parameter, 0.1)
+        return model
+
+    return calibrated(build, size=(128, 128)).to(device)
 
 
-def cases(device: torch.device, size: tuple[int, int]) -> dict[str, Callable[[], object]]:
-    model = calibrated(untrained_deeplab, size=(128, 128)).to(device)
-    image = images(size=size).to(device)
+def wrapped(model: nn.Module, batch: Tensor, method: str, **options: Any) -> timing.Case:
+    """Unguarded, and `auto` on a shifted image, so that no case ends early."""
+    return partial(TTASegmenter(model, method, guard=False, **options), batch)
 
-    def wrapped(method: str, **options: object) -> Callable[[], None]:
-        segmenter = TTASegmenter(model, method, **options)
 
-        def call() -> None:
-            (report,) = segmenter.adapt(image).reports
-            if report.status != "adapted":
-                raise SystemExit(
-                    f"{method} ended early, so its time means nothing: {report.reason}"
-                )
+def plain(model: nn.Module, batch: Tensor) -> timing.Case:
+    return torch.no_grad()(partial(model, batch))
 
-        return call
 
-    return {
-        "textbook pl": lambda: textbook.adapt(model, image, "pl", **PAPER),
-        "pl": wrapped("pl", **PAPER),
-        "pl, found step size": wrapped("pl", steps=PAPER["steps"]),
-        "pl, fp32": wrapped("pl", precision="fp32", **PAPER),
-        "auto": wrapped("auto"),
-        "stats": wrapped("stats"),
-        "plain fp32 forward": torch.no_grad()(lambda: model(image)),
+def reference_image(device: torch.device) -> Tensor:
+    return 0.4 * images(size=(384, 512) if device.type == "cpu" else (512, 1024)).to(device)
+
+
+def deeplab(device: torch.device) -> list[list[Any]]:
+    model, image = untrained("DeepLabV3", 21, device), reference_image(device)
+    cases = {
+        "textbook `pl`": partial(textbook.adapt, model, image, "pl", **PAPER),
+        "`pl`": wrapped(model, image, "pl", **PAPER),
+        "`pl`, fp32": wrapped(model, image, "pl", precision="fp32", **PAPER),
+        "`auto`": wrapped(model, image, "auto"),
+        "`stats`": wrapped(model, image, "stats"),
+        "`stats` through `adapt`": partial(TTASegmenter(model, "stats").adapt, image),
+        "plain fp32 forward": plain(model, image),
     }
-
-
-def seconds_of(case: Callable[[], object], device: torch.device) -> float:
-    began = time.perf_counter()
-    case()
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
-    return time.perf_counter() - began
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--size", type=int, nargs=2, default=(384, 512), metavar=("H", "W"))
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-
-    timed = cases(options.device, tuple(options.size))
-    rounds = [
-        {name: seconds_of(case, options.device) for name, case in timed.items()}
-        for _ in range(options.repeats)
+    if device.type == "cuda":
+        cases["`pl`, compiled"] = wrapped(model, image, "pl", compile=True, **PAPER)
+    operations = {name: timing.operations_of(case) for name, case in cases.items()}
+    seconds = timing.fastest(cases, 2)
+    rate = timing.convolution_rate(
+        torch.bfloat16 if has_native_bf16(device) else torch.float32, device
+    )
+    header = [
+        "case",
+        "seconds",
+        "times the textbook's speed",
+        "plain passes",
+        "peak MB",
+        "% of the best convolution rate",
     ]
-    # The median leaves out the first round's one-off cost of choosing kernels.
-    seconds = {name: statistics.median(each[name] for each in rounds) for name in timed}
-    rows = [[name, value, seconds["textbook pl"] / value] for name, value in seconds.items()]
-    print(table(["DeepLabV3-ResNet50", "seconds", "times as fast"], rows))
-    results.save(f"speed-{options.device.type}", {"size": options.size, "seconds": seconds})
+    return [header] + [
+        [
+            *(name, value, seconds["textbook `pl`"] / value, value / seconds["plain fp32 forward"]),
+            round(timing.peak_megabytes(cases[name], device)),
+            round(100 * operations[name] / value / rate),
+        ]
+        for name, value in seconds.items()
+    ]
 
+
+def methods(device: torch.device) -> list[list[Any]]:
+    model, image = untrained("DeepLabV3", 21, device), reference_image(device)
+    heads = {
+        "ref": {"head": MaskRefiner.from_pretrained("refiner-universal").to(device)},
+        "diou": {"head": IoUEstimator.from_pretrained("diou-universal").to(device)},
+    }
+    rows = []
+    for method, params in [(name, "norm") for name in textbook.OBJECTIVES if name != "pl"] + [
+        ("pl", "all")
+    ]:
+        options = {"lr": 1e-4, "steps": 4, "params": params} | heads.get(method, {})
+        own = wrapped(model, image, method, **options)
+        wrapped(model, image, method, **options | {"steps": 1})()
+        seconds = timing.fastest(
+            {"textbook": partial(textbook.adapt, model, image, method, **options), "own": own}, 1
+        )
+        rows.append(
+            [f"`{method}`, {params}", *seconds.values(), seconds["textbook"] / seconds["own"]]
+        )
+    return [["method", "textbook seconds", "seconds", "times as fast"], *rows]
+
+
+def shapes(device: torch.device) -> list[list[Any]]:
+    rows, options = [], PAPER | {"steps": 2}
+    inputs = [
+        (1, (128, 128), 2),
+        (8, (128, 128), 150),
+        (1, (512, 512), 2),
+        (1, (512, 512), 150),
+        (1, (1024, 2048), 2),
+    ]
+    for name in ("LR-ASPP", "U-Net", "SegFormer"):
+        for batch, size, classes in inputs:
+            model, given = (
+                untrained(name, classes, device),
+                0.4 * images(batch, size=size).to(device),
+            )
+
+            def loop(model: nn.Module = model, given: Tensor = given) -> object:
+                return [textbook.adapt(model, each[None], "pl", **options) for each in given]
+
+            cases = {
+                "textbook": loop,
+                "pl": wrapped(model, given, "pl", **options),
+                "auto": wrapped(model, given, "auto"),
+                "plain": plain(model, given),
+            }
+            took = timing.fastest(cases, 1 if size[0] > 512 else 2)
+            described = [name, f"{batch} × {size[0]}×{size[1]}", classes]
+            rows.append(
+                [
+                    *described,
+                    took["plain"],
+                    took["textbook"] / took["pl"],
+                    took["auto"] / took["plain"],
+                ]
+            )
+    header = [
+        "model",
+        "input",
+        "classes",
+        "plain seconds",
+        "`pl`: times the textbook's speed",
+        "`auto`: plain passes",
+    ]
+    return [header, *rows]
+
+
+def equal_gain(device: torch.device) -> list[list[Any]]:
+    """The paper's best on CamVid-C is `ref` with its own head, and `stats` gains more."""
+    model, image = (
+        source_models.load("camvid").wrapped.to(device),
+        images(size=(352, 480)).to(device),
+    )
+    head = MaskRefiner.from_pretrained(source_models.HUB / "refiner-camvid").to(device)
+    cases = {
+        "textbook `ref`, tuned": partial(
+            textbook.adapt, model, image, "ref", lr=5e-3, steps=10, params="all", head=head
+        ),
+        "`stats`": wrapped(model, image, "stats"),
+        "`auto`": wrapped(model, image, "auto"),
+    }
+    seconds = timing.fastest(cases, 2)
+    slowest = max(seconds.values())
+    return [
+        ["case", "seconds", "times as fast"],
+        *([name, value, slowest / value] for name, value in seconds.items()),
+    ]
+
+
+def overhead(device: torch.device) -> list[list[Any]]:
+    """A model that skips its layers leaves just the copying, casting and bookkeeping."""
+    model, image = untrained("LR-ASPP", 21, device), 0.4 * images(size=(256, 256)).to(device)
+
+    class Idle(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.unused, self.norm = model, nn.BatchNorm2d(3).to(device)
+
+        def forward(self, pixels: Tensor) -> Tensor:
+            return self.norm(pixels[..., ::32, ::32])
+
+    cases = {name: wrapped(model, image, name) for name in ("pl", "auto", "stats")}
+    seconds = timing.fastest(cases | {"idle": wrapped(Idle(), image, "stats")}, 20)
+    rows = [
+        [f"`{name}`", 1000 * seconds[name], 100 * seconds["idle"] / seconds[name]] for name in cases
+    ]
+    return [["method", "milliseconds", "% copying and bookkeeping"], *rows]
+
+
+def compiling(device: torch.device) -> list[list[Any]]:
+    model, image = untrained("LR-ASPP", 21, device), 0.4 * images(size=(512, 512)).to(device)
+    rows = []
+    for method in ("stats", "pl"):
+        cases = {
+            name: wrapped(model, image, method, compile=name == "compiled")
+            for name in ("eager", "compiled")
+        }
+        with torch.compiler.config.patch(force_disable_caches=True):
+            first = timing.seconds_of(cases["compiled"])
+        eager, compiled = timing.fastest(cases, 5).values()
+        pays = round(first / (eager - compiled)) if compiled < eager else "never"
+        rows.append([f"`{method}`", 1000 * eager, 1000 * compiled, round(first), pays])
+    return [["method", "eager ms", "compiled ms", "seconds to compile", "pays after images"], *rows]
+
+
+def starting(_: torch.device) -> list[list[Any]]:
+    commands = {
+        "`import torch`": ["-c", "import torch"],
+        "`from sitta_sdk import TTASegmenter`": ["-c", "from sitta_sdk import TTASegmenter"],
+        "`sitta --help`": ["-m", "sitta_sdk.cli", "--help"],
+    }
+    run = partial(subprocess.run, check=True, capture_output=True)
+    seconds = timing.fastest(
+        {name: partial(run, [sys.executable, *each]) for name, each in commands.items()}
+    )
+    return [["command", "seconds"], *map(list, seconds.items())]
+
+
+PARTS = {
+    part.__name__: part
+    for part in (deeplab, methods, shapes, equal_gain, overhead, compiling, starting)
+}
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    arguments = parser.parse_args()
+    for part in arguments.parts or PARTS:
+        results.update_table(f"speed-{arguments.device.type}", part, PARTS[part](arguments.device))

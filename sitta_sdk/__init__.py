@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from sitta_sdk.engine.scene import Scene
     from sitta_sdk.engine.settings import Report
     from sitta_sdk.evaluation.comparison import compare
+    from sitta_sdk.evaluation.pictures import draw
     from sitta_sdk.evaluation.runner import evaluate
     from sitta_sdk.evaluation.tuning import tune
     from sitta_sdk.heads.estimator import IoUEstimator
@@ -29,6 +30,7 @@ _HOMES = {
     "Step": "results",
     "TTASegmenter": "segmenter",
     "compare": "evaluation.comparison",
+    "draw": "evaluation.pictures",
     "evaluate": "evaluation.runner",
     "train_iou_estimator": "training.train",
     "train_refiner": "training.train",
@@ -45,6 +47,7 @@ __all__ = [
     "Step",
     "TTASegmenter",
     "compare",
+    "draw",
     "evaluate",
     "train_iou_estimator",
     "train_refiner",

@@ -29,6 +29,7 @@ def described_settings(segmenter: TTASegmenter) -> dict[str, Any]:
     """The options with the method's defaults filled in, as JSON that is alike in every process."""
     method, settings = segmenter.options.resolve()
     values = vars(segmenter.options) | vars(settings) | {"reach": method.reach} | vars(method)
+    values["revision"] = method.revision
     return {name: _described(value) for name, value in values.items() if value is not None}
 
 

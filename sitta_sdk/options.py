@@ -54,6 +54,8 @@ class Options:
     precision: str | None = None
     guard: bool | None = None
     max_passes: int | None = None
+    tile: int | Sequence[int] | None = None
+    compile: bool | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -68,6 +70,8 @@ class Options:
                 raise ValueError(f"{name}={value!r} is not valid: give {wanted}.")
         if isinstance(self.method, Method) and self.head is not None:
             raise ValueError("A Method object brings its own head. Leave `head` out.")
+        if self.tile is not None and self.compile:
+            raise ValueError("`compile` cannot be combined with `tile`. Leave one of the two out.")
         if self.task == "multiclass" and self.threshold is not None:
             raise ValueError('`threshold` is for task="multilabel". Leave one of the two out.')
 
@@ -116,6 +120,12 @@ def _is_patterns(value: Any) -> bool:
     return (isinstance(value, str) or is_list) and len(value) > 0
 
 
+def _is_tile(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return len(value) in (2, 3) and all(_is_number(side, 1, Integral) for side in value)
+    return _is_number(value, 16, Integral)
+
+
 _CHOICES: dict[str, Collection[str]] = {
     "loss": MASK_LOSSES,
     "preset": PRESETS,
@@ -135,5 +145,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "preprocess": (callable, "a Preprocess, or a function from a PIL image to a tensor"),
     "guard": (lambda value: isinstance(value, bool), "True or False"),
     "max_passes": (lambda value: _is_number(value, 1, Integral), "a whole number from 1 up"),
+    "tile": (_is_tile, "a side of 16 pixels or more, or one for each axis"),
+    "compile": (lambda value: isinstance(value, bool), "True or False"),
     "seed": (lambda value: _is_number(value, 0, Integral), "a whole number from 0 up"),
 }

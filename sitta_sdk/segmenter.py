@@ -7,18 +7,21 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor, nn
 
 from sitta_sdk.adapters.call import Call
 from sitta_sdk.adapters.containers import join_batch
-from sitta_sdk.adapters.families import moves_its_inputs
+from sitta_sdk.adapters.families import check_adaptable, moves_its_inputs
 from sitta_sdk.adapters.outputs import Select
 from sitta_sdk.adapters.preprocess import model_input
-from sitta_sdk.engine.loop import Outcome, adapt_image
+from sitta_sdk.engine.driver import Driver
+from sitta_sdk.engine.flow import Ending
+from sitta_sdk.engine.loop import Job
 from sitta_sdk.engine.method import Method
 from sitta_sdk.engine.parameters import select_parameters
+from sitta_sdk.engine.settings import Report
 from sitta_sdk.images import read_pixels
 from sitta_sdk.options import METHOD_OPTIONS, Options
 from sitta_sdk.results import Result, Step
@@ -59,6 +62,10 @@ class TTASegmenter(nn.Module):
             native), "fp32", "bf16" or "fp16".
         guard: whether an image whose steps diverge gets the source prediction; on by default.
         max_passes: a cap on an image's forward and backward passes.
+        tile: for large images, the side of the tiles (or one for each axis). The model adapts
+            once, and predicts overlapping tiles that are blended.
+        compile: for streams of images. The first call takes a snapshot of the weights, and each
+            new input size is compiled once. `.to()` and `load_state_dict` renew the snapshot.
         seed: of a private generator that restarts at each image.
 
     Attributes:
@@ -86,6 +93,8 @@ class TTASegmenter(nn.Module):
         precision: str | None = None,
         guard: bool | None = None,
         max_passes: int | None = None,
+        tile: int | Sequence[int] | None = None,
+        compile: bool | None = None,
         seed: int = 0,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in vars(Options())}
@@ -99,9 +108,12 @@ class TTASegmenter(nn.Module):
         if head is not None:
             # Loaded once, and the same whatever later becomes of its folder.
             self.options = replace(self.options, head=vars(self._method)["head"])
+        if self._method.name != "none":
+            check_adaptable(model)
         self._method.check(model)
         if self._settings.steps:
             select_parameters(model, self._settings.params)
+        self._driver = Driver(compiles=bool(compile))
         self._warned: set[str] = set()
         self.trials: Any = None
         self.wrapped, self.training = model, getattr(model, "training", False)
@@ -110,17 +122,17 @@ class TTASegmenter(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own output, detached, with the adapted scores in place of the main ones."""
         outputs = []
-        for outcome in self._adapt_each(Call.of(args, kwargs), None):
-            fault = outcome.report.fault
+        for ending, report in self._adapt_each(Call.of(args, kwargs), "output", None):
+            fault = report.fault
             if fault and fault not in self._warned:
                 self._warned.add(fault)
                 warnings.warn(
-                    f"An image got the source prediction, because {outcome.report.reason}. This "
+                    f"An image got the source prediction, because {report.reason}. This "
                     "is said once; `adapt(...).reports` tells it for every image.",
                     RuntimeWarning,
                     stacklevel=4,
                 )
-            outputs.append(outcome.output())
+            outputs.append(ending.output)
         return join_batch(outputs)
 
     def adapt(
@@ -160,11 +172,26 @@ class TTASegmenter(nn.Module):
         """Wrap `model` with saved options; keyword arguments add to them or replace them."""
         return cls(model, **load_options(folder) | options)
 
+    def export_onnx(
+        self, path: PathLike, example: Tensor | Photo, *, include_preprocessing: bool = False
+    ) -> None:
+        """Write the whole adaptation as one ONNX graph in fp32, checked against onnxruntime.
+
+        `example` is a batch (B, channels, *spatial) or a photo, and fixes the size. The input is
+        "image" (1, channels, *spatial). The outputs are "logits" (1, C, *spatial) and "status":
+        0 adapted, 1 unchanged, 2 fallback. With `include_preprocessing`, "image" is uint8 pixels
+        (H, W, channels) of any size, and "mask" (H, W) stands in place of "logits".
+        """
+        from sitta_sdk.export.adaptation import export_adaptation
+
+        export_adaptation(self, path, example, include_preprocessing)
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own, so that checkpoints load with or without the wrapper."""
         return self.wrapped.state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self._driver.forget()
         return self.wrapped.load_state_dict(state_dict, *args, **kwargs)
 
     def extra_repr(self) -> str:
@@ -189,23 +216,31 @@ class TTASegmenter(nn.Module):
             on_step(Step(logits, size, task, index, step))
 
         logits, source_logits, reports, task = [], [], [], None
-        for outcome in self._adapt_each(call, hand_out if on_step else None):
-            logits.append(outcome.logits)
-            source_logits.append(outcome.source.logits)
-            reports.append(outcome.report)
-            if task is None or outcome.source.is_finite:
-                task = outcome.source.task
+        for ending, report in self._adapt_each(call, "source", hand_out if on_step else None):
+            logits.append(ending.logits)
+            source_logits.append(ending.source_logits)
+            reports.append(report)
+            # A spoilt image cannot show what kind of scores the model gives.
+            if task is None or report.fault not in ("input", "source"):
+                task = ending.task
         assert task is not None
         return Result(join_batch(logits), size, task, join_batch(source_logits), reports)
 
-    def _adapt_each(self, call: Call, on_step: Callable[..., None] | None) -> Iterator[Outcome]:
+    def _adapt_each(
+        self, call: Call, wants: Literal["output", "source"], on_step: Callable[..., None] | None
+    ) -> Iterator[tuple[Ending, Report]]:
         if moves_its_inputs(self.wrapped):
             call = call.map(lambda tensor: tensor.to(next(self.parameters()).device))
         for index in range(len(call.images)):
             hand_out = partial(on_step, index) if on_step else None
-            yield adapt_image(
-                self.wrapped, call.one_image(index), self._method, self._settings, hand_out
+            one = call.one_image(index)
+            yield self._driver.run(
+                Job(self.wrapped, one, self._method, self._settings, wants, hand_out)
             )
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._driver.forget()
+        return super()._apply(*args, **kwargs)
 
 
 def wrap(model: nn.Module) -> TTASegmenter:
@@ -213,7 +248,8 @@ def wrap(model: nn.Module) -> TTASegmenter:
     return model if isinstance(model, TTASegmenter) else TTASegmenter(model)
 
 
-def _address_the_model(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
+def _address_the_model(wrapper: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Let a parent module load the keys that `state_dict` gave it."""
+    wrapper._driver.forget()
     for key in [key for key in state if key.startswith(prefix)]:
         state[f"{prefix}{_CHILD}.{key[len(prefix) :]}"] = state.pop(key)

@@ -11,6 +11,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
+def logarithm(probabilities: Tensor) -> Tensor:
+    """Finite at zero."""
+    return probabilities.clamp_min(1e-30).log()
+
+
+def log_odds(probabilities: Tensor) -> Tensor:
+    return logarithm(probabilities) - (1 - probabilities).clamp_min(1e-7).log()
+
+
 class Task(ABC):
     """The maths of one kind of segmentation, on logits (B, C, *spatial).
 
@@ -22,6 +31,10 @@ class Task(ABC):
 
     @abstractmethod
     def probabilities(self, logits: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def logits(self, probabilities: Tensor, like: Tensor) -> Tensor:
+        """The inverse of `probabilities`; `like` gives the level that a softmax forgets."""
 
     @abstractmethod
     def decisions(self, logits: Tensor) -> Tensor: ...
@@ -58,6 +71,9 @@ class Multiclass(Task):
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(1)
 
+    def logits(self, probabilities: Tensor, like: Tensor) -> Tensor:
+        return logarithm(probabilities) + like.amax(1, keepdim=True)
+
     def decisions(self, logits: Tensor) -> Tensor:
         # On CPUs, `max` finds the indices along a leading axis several times faster than `argmax`.
         return logits.detach().max(1, keepdim=True).indices
@@ -85,6 +101,9 @@ class Multilabel(Task):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
+
+    def logits(self, probabilities: Tensor, like: Tensor) -> Tensor:
+        return log_odds(probabilities)
 
     def decisions(self, logits: Tensor) -> Tensor:
         return logits.detach().sigmoid() > self.threshold

@@ -46,6 +46,16 @@ def test_the_demo_mends_the_bundled_photo_offline(tmp_path):
     assert (bundled_models()["segmenter-demo"] / "model.safetensors").stat().st_size < 10e6
 
 
+def test_export_writes_a_model_or_a_head(tmp_path):
+    assert "--example" in sitta(f"export mine.py:bare {STATED} --out a.onnx").output
+    model = f"mine.py:bare {STATED} --method none --example images/0.png"
+    assert ".onnx" in sitta(f"export {model} --out images/0.png").output
+    assert sitta(f"export {model} --out a.onnx").exit_code == 0
+    assert (tmp_path / "a.onnx").stat().st_size > 1000
+    assert "as it is" in sitta("export diou-universal --method pl --out b.onnx").output
+    assert "no folder" in sitta("export diou-universel --out b.onnx").output
+
+
 def test_the_demo_takes_a_photo_and_does_not_overwrite_it(tmp_path):
     write(tmp_path / "mine.png", photo(size=(70, 50)))
     assert sitta("demo mine.png --out out/a.png --corruption fog").exit_code == 0

@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from families import FAMILIES, TOYS
+from families import FAMILIES, TOYS, form
 from toys import Toy, images
 
 from sitta_sdk import TTASegmenter
 from sitta_sdk.adapters.containers import tensors_in
 from sitta_sdk.methods import METHODS
-from sitta_sdk.methods.stats import batch_norms
+from sitta_sdk.methods.batch_norm import batch_norms
 
 every_method = pytest.mark.parametrize("method", METHODS)
 
@@ -60,10 +60,6 @@ def global_state():
         torch.get_default_dtype(),
         torch.get_num_threads(),
     )
-
-
-def form(output):
-    return type(output), [(route, t.shape, t.dtype) for route, t in tensors_in(output)]
 
 
 @every_method

@@ -113,7 +113,7 @@ def configure(**changes):
     ("spoil", "message"),
     [
         (truncate, "truncated"),
-        (configure(format_version=2), "format version 2.*Upgrade"),
+        (configure(format_version=99), "format version 99.*Upgrade"),
         (configure(classes=3), "does not fit"),
         (configure(head="estimator"), "kind 'estimator'"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pickled"),

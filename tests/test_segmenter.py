@@ -92,9 +92,10 @@ def test_unreadable_outputs_are_refused(finish, options, message):
 
 @pytest.mark.parametrize("select", [1, -1, "fine", lambda output: output.fine])
 def test_select_names_the_scores(select):
-    output = TTASegmenter(Toy(finish=lambda z: Pair(-z, z)), "pl", select=select)(images(2))
+    model = Toy(finish=lambda z: Pair(-z, z))
+    output = TTASegmenter(model, "pl", select=select, precision="fp32")(images(2))
     assert isinstance(output, Pair)
-    assert torch.equal(output.fine, TTASegmenter(Toy(), "pl")(images(2)))
+    assert torch.equal(output.fine, TTASegmenter(Toy(), "pl", precision="fp32")(images(2)))
     torch.testing.assert_close(output.coarse, -Toy()(images(2)))
 
 
@@ -194,7 +195,7 @@ def test_views_are_fitted_to_a_model_of_one_size():
                 raise ValueError("not as I was trained")
             return super().forward(image)
 
-    assert "3 scales" in TTASegmenter(OneSize()).adapt(images()).reports[0].reason
+    assert "5 predictions" in TTASegmenter(OneSize()).adapt(images()).reports[0].reason
 
 
 def test_an_error_in_mid_step_is_passed_on_and_the_next_call_works():

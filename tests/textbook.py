@@ -14,7 +14,7 @@ NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
 
 def logits_of(model, image):
     output = model(image)
-    scores = output["out"] if isinstance(output, dict) else output
+    scores = next(iter(output.values())) if isinstance(output, dict) else output
     return F.interpolate(scores, image.shape[2:], mode="bilinear")
 
 

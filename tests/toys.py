@@ -41,7 +41,7 @@ class Toy(nn.Module):
 
     def forward(self, image):
         logits = self.head(self.body(image))
-        return self.finish(logits) if self.finish else logits
+        return logits if self.finish is None else self.finish(logits)
 
 
 def group_norm(channels):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
 from torch import Tensor
+
+from sitta_sdk.tasks import log_odds, logarithm
 
 _SQUASHING = re.compile("Sigmoid|Hardsigmoid|Softmax|Tanh|Hardtanh|Clamp|Exp(?!and)")
 _LINEAR = re.compile(r"Conv|Addmm|Mm|Bmm|Baddbmm|Linear|\w*Norm")
@@ -37,8 +40,15 @@ class Activation(Enum):
     def undo(self, scores: Tensor) -> Tensor:
         if not self.gives_probabilities:
             return scores.clamp_min(_LOWEST_LOGIT)
-        logs = scores.clamp_min(1e-30).log()
-        return logs - (1 - scores).clamp_min(1e-7).log() if self is Activation.SIGMOID else logs
+        return log_odds(scores) if self is Activation.SIGMOID else logarithm(scores)
+
+
+def are_clearly_logits(scores: Tensor) -> bool:
+    """Whether even scores of low precision show that no activation made them."""
+    low, high = (float(bound) for bound in scores.aminmax())
+    is_no_logarithm = high > _TOLERANCE or scores.shape[1] == 1
+    is_outside = (low < -_TOLERANCE and is_no_logarithm) or high > 1 + 2 * _TOLERANCE
+    return is_outside and math.isfinite(high)
 
 
 def find_activation(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -60,16 +60,32 @@ def with_item(node: Any, route: Route, item: Any) -> Any:
     return _rebuilt(node, items | {route[0]: with_item(items[route[0]], route[1:], item)})
 
 
-def map_tensors(function: Callable[..., Tensor], node: Any, *others: Any) -> Any:
+def map_tensors(function: Callable[..., Any], node: Any, *others: Any) -> Any:
     """Apply `function` to the tensors that stand at the same place in equal containers."""
-    if isinstance(node, Tensor):
+    return map_leaves(function, Tensor, node, *others)
+
+
+def map_leaves(function: Callable[..., Any], kind: type, node: Any, *others: Any) -> Any:
+    if isinstance(node, kind):
         return function(node, *others)
     items, other_items = children(node), [children(other) for other in others]
     mapped = {
-        key: map_tensors(function, item, *(other[key] for other in other_items))
+        key: map_leaves(function, kind, item, *(other[key] for other in other_items))
         for key, item in items.items()
     }
     return node if all(mapped[key] is items[key] for key in items) else _rebuilt(node, mapped)
+
+
+def with_tensors(node: Any, tensors: Iterable[Any]) -> Any:
+    """A copy of the container with other tensors, given in the order of `leaves`."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), node)
+
+
+def leaves(node: Any, kind: type = Tensor) -> list[Any]:
+    if isinstance(node, kind):
+        return [node]
+    return [leaf for child in children(node).values() for leaf in leaves(child, kind)]
 
 
 def join_batch(outputs: Sequence[Any]) -> Any:

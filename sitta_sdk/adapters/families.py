@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sitta_sdk.adapters.containers import Route, children
-from sitta_sdk.adapters.sizes import rounded_up
+from sitta_sdk.adapters.sizes import resize, rounded_up
+from sitta_sdk.tasks import logarithm
 
 # torchvision's key, and that of transformers.
 _MAIN_KEYS = (("out",), ("logits",))
@@ -31,8 +34,45 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
+def check_adaptable(model: nn.Module) -> None:
+    """Refuse the graphs whose layers have been fused or rounded past adapting."""
+    module = unwrapped(model)
+    if isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training"):
+        raise ValueError(
+            "The model is a frozen TorchScript graph, whose weights and statistics are constants. "
+            "Wrap the model from before `torch.jit.freeze` or `optimize_for_inference`."
+        )
+    if any(".quantized." in type(layer).__module__ for layer in module.modules()):
+        raise ValueError(
+            "The model is quantised, so neither gradients nor statistics reach its layers. Wrap "
+            "the floating-point model from before it was quantised."
+        )
+
+
 def moves_its_inputs(model: nn.Module) -> bool:
     return isinstance(model, _PARALLEL)
+
+
+def may_checkpoint(model: nn.Module) -> bool:
+    """Whether a layer may recompute its activations, as its name or its `forward` suggests.
+
+    The reentrant kind of checkpoint needs an input with gradients, and `backward`.
+    """
+    return any(map(_mentions_checkpoints, {type(each) for each in model.modules()}))
+
+
+@functools.lru_cache(maxsize=1024)
+def _mentions_checkpoints(kind: type) -> bool:
+    # transformers checkpoints only in train mode, which a copy is never in.
+    if kind.__module__.startswith("transformers."):
+        return False
+    methods = [each for base in kind.__mro__[:-2] for each in vars(base).values()]
+    names = [
+        name
+        for each in methods
+        for name in getattr(getattr(each, "__code__", None), "co_names", ())
+    ]
+    return "checkpoint" in " ".join([kind.__name__, *names]).lower()
 
 
 def main_scores(model: nn.Module, candidates: list[Route]) -> Route | None:
@@ -47,11 +87,21 @@ def has_queries(output: Any) -> bool:
     return {"class_queries_logits", "masks_queries_logits"} <= children(output).keys()
 
 
-def query_logits(output: Any) -> Tensor:
-    """Class scores of Mask2Former and EoMT, as their processors combine the queries."""
-    classes = output.class_queries_logits.float().softmax(-1)[..., :-1]
-    masks = output.masks_queries_logits.float().sigmoid()
-    return torch.einsum("bqc,bqhw->bchw", classes, masks).clamp_min(1e-30).log()
+def query_reader(output: Any, image: Tensor) -> Callable[[Any], Tensor]:
+    """Class scores at the input's size, as the model's image processor combines its queries."""
+    sides = zip(image.shape[2:], output.masks_queries_logits.shape[2:], strict=True)
+    strides = [side / own for side, own in sides]
+
+    def read(output: Any) -> Tensor:
+        masks, name = output.masks_queries_logits.float(), type(output).__name__
+        size = [round(own * stride) for own, stride in zip(masks.shape[2:], strides, strict=True)]
+        # Each processor takes the sigmoid at a size of its own, which moves the edges.
+        if name.startswith(("Mask2Former", "Eomt")):
+            masks = resize(masks, size if name.startswith("Eomt") else (384, 384))
+        classes = output.class_queries_logits.float().softmax(-1)[..., :-1]
+        return logarithm(resize(torch.einsum("bqc,bqhw->bchw", classes, masks.sigmoid()), size))
+
+    return read
 
 
 def drop_auxiliary_head(model: nn.Module, route: Route | None) -> None:

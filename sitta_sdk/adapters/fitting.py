@@ -17,7 +17,16 @@ from sitta_sdk.adapters.families import sizes_to_try
 Size = tuple[int, ...]
 
 _ABOUT_SIZE = re.compile("size|shape|divisible|dimension|height|width|multiple", re.IGNORECASE)
+_ABOUT_MEMORY = re.compile("can.?(no)?t allocate memory|out of memory|bad_alloc", re.IGNORECASE)
+_REFUSALS = (RuntimeError, ValueError, AssertionError, IndexError, ZeroDivisionError)
 _MOST_PADDING = 64
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU's and MPS's allocators, and oneDNN, raise a plain RuntimeError.
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or bool(
+        _ABOUT_MEMORY.search(str(error))
+    )
 
 
 @dataclass(frozen=True)
@@ -56,13 +65,13 @@ class Fitter:
             return self._fits[size].apply(call).run(model), self._fits[size]
         try:
             return self._try(model, call, Fit(size, size))
-        except (RuntimeError, ValueError, AssertionError) as refusal:
+        except _REFUSALS as refusal:
             if not self._may_be_about_size(refusal):
                 raise
             for fed in sizes_to_try(model, size) + [fit.fed for fit in self._fits.values()]:
                 try:
                     return self._try(model, call, Fit(size, fed))
-                except (RuntimeError, ValueError, AssertionError) as error:
+                except _REFUSALS as error:
                     if not self._may_be_about_size(error):
                         raise
             raise
@@ -73,7 +82,7 @@ class Fitter:
         return output, fit
 
     def _may_be_about_size(self, error: Exception) -> bool:
-        if isinstance(error, torch.OutOfMemoryError):
+        if is_out_of_memory(error):
             return False
         # Once the model has run on this image, the size is the likely cause of any refusal.
         is_unexplained = bool(self._fits) or isinstance(error, AssertionError)

@@ -49,7 +49,7 @@ def find_scores(model: nn.Module, output: Any, image: Tensor, select: Select | N
         route = next((route for route, tensor in tensors_in(output) if tensor is scores), None)
         reader = Reader(select, route)
     elif select is None and families.has_queries(output):
-        reader = Reader(families.query_logits, None)
+        reader = Reader(families.query_reader(output, image), None)
     else:
         found = _guess(model, output, image) if select is None else _follow(output, select)
         reader = Reader(lambda output: item_at(output, found), found)

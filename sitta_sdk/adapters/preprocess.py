@@ -52,8 +52,11 @@ class Preprocess:
 
     def __call__(self, pixels: np.ndarray | Image.Image) -> Tensor:
         """Turn uint8 pixels (H, W, channels) into a float image (channels, H, W)."""
-        image = torch.from_numpy(np.atleast_3d(np.array(pixels, np.float32))).permute(2, 0, 1)
-        return self.normalise(self.resize(image[None]))[0].contiguous()
+        return self.batch(torch.from_numpy(np.atleast_3d(np.array(pixels))))[0]
+
+    def batch(self, pixels: Tensor) -> Tensor:
+        """A batch of one from a tensor of pixels (H, W, channels)."""
+        return self.normalise(self.resize(pixels.permute(2, 0, 1)[None].float())).contiguous()
 
     def resize(self, images: Tensor) -> Tensor:
         if self.size is None:
@@ -76,7 +79,7 @@ class Preprocess:
                 f"The image has {images.shape[1]} channels, but `mean` has {len(mean)} values and "
                 f"`std` {len(std)}. Give one for each channel, or convert the image."
             )
-        return (images * self.scale - mean) / std
+        return (images * self.scale).sub_(mean).div_(std)
 
 
 def model_input(preprocess: Callable[[Any], Tensor] | None, pixels: np.ndarray) -> Tensor:

@@ -19,7 +19,7 @@ def resize(tensor: Tensor, size: Sequence[int]) -> Tensor:
 
 def rescale(image: Tensor, size: Sequence[int]) -> Tensor:
     """As `resize`, but without aliasing where a 2D image shrinks."""
-    if len(size) != 2 or math.prod(size) >= image.shape[2:].numel():
+    if len(size) != 2 or (size[0] >= image.shape[2] and size[1] >= image.shape[3]):
         return resize(image, size)
     exact = image.to(torch.promote_types(image.dtype, torch.float32))
     return F.interpolate(exact, tuple(size), mode="bilinear", antialias=True).to(image.dtype)

@@ -4,7 +4,9 @@ import typer
 
 from sitta_sdk.cli.demo import demo
 from sitta_sdk.cli.evaluate import evaluate, tune
+from sitta_sdk.cli.export import export
 from sitta_sdk.cli.plumbing import command
+from sitta_sdk.cli.predict import predict
 from sitta_sdk.cli.train import train
 
 app = typer.Typer(
@@ -14,5 +16,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for function in (demo, evaluate, tune, train):
+for function in (demo, predict, evaluate, tune, train, export):
     app.command()(command(function))

@@ -20,11 +20,9 @@ def demo(
     """Corrupt a photo, adapt the bundled segmenter to it, and draw before and after. Offline."""
     from PIL import Image
 
-    from sitta_sdk import TTASegmenter
+    from sitta_sdk import TTASegmenter, draw
     from sitta_sdk.adapters.zoo import load_model
     from sitta_sdk.evaluation.corruptions import corrupt
-    from sitta_sdk.evaluation.metrics import Counts
-    from sitta_sdk.evaluation.pictures import draw_masks
     from sitta_sdk.extras import require
     from sitta_sdk.images import read_pixels
 
@@ -40,16 +38,10 @@ def demo(
     reference = segmenter.with_options(method="none").predict(clean).mask[0]
     result = segmenter.predict(corrupted)
 
-    panels = {}
     for name, mask in (("Before", result.source_mask[0]), ("After", result.mask[0])):
-        counts = Counts.of(mask, reference, result.raw_logits.shape[1])
-        agreement = f"{100 * counts.correct / counts.judged:.0f}% of pixels as on the clean photo"
-        panels[f"{name} adaptation\n{agreement}"] = mask
-        echo(f"{name} adaptation: {agreement}")
-    title = f"Input\n{corruption.replace('_', ' ')}" + f", severity {severity}" * (
-        corruption != "clean"
-    )
-    draw_masks(corrupted, title, panels, loaded.class_names, out)
+        agreement = float((mask == reference).float().mean())
+        echo(f"{name} adaptation: {agreement:.0%} of pixels as on the clean photo")
+    draw(result, corrupted, out, class_names=loaded.class_names)
     report = result.reports[0]
     echo(f"{method}, {report.passes} passes in {report.seconds:.1f} s: {report.reason}")
     echo(f"Wrote {out}")

@@ -52,6 +52,8 @@ class ModelOptions:
     precision: Annotated[str | None, Option(help="auto, fp32, bf16 or fp16.")] = None
     guard: Annotated[bool | None, Option(help="Fall back if an image's steps diverge.")] = None
     max_passes: Annotated[int | None, Option(help="A cap on an image's passes.")] = None
+    tile: Annotated[int | None, Option(help="For large images: the side of the tiles.")] = None
+    compile: Annotated[bool | None, Option(help="For many images of one size.")] = None
     seed: Annotated[int | None, Option(help="Of the methods' random draws.")] = None
 
     def load(self, **method_options: Any) -> "tuple[TTASegmenter, Sequence[str] | None]":
@@ -67,7 +69,17 @@ class ModelOptions:
             segmenter = TTASegmenter(segmenter.eval(), preprocess=loaded.preprocess)
         segmenter = segmenter.with_options(**saved)
 
-        names = ("task", "threshold", "select", "precision", "guard", "max_passes", "seed")
+        names = (
+            "task",
+            "threshold",
+            "select",
+            "precision",
+            "guard",
+            "max_passes",
+            "tile",
+            "compile",
+            "seed",
+        )
         flags = _given({name: getattr(self, name) for name in names})
         if self.select and self.select.lstrip("-").isdigit():
             flags["select"] = int(self.select)

@@ -14,6 +14,11 @@ _MOST_GROWTH = 20
 _SKETCH_PIXELS = 8192
 
 
+def is_spoilt(tensor: Tensor) -> Tensor:
+    """Whether a value is NaN or infinite. A sum tells in every runtime; a maximum does not."""
+    return ~tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)).isfinite()
+
+
 def sketch(logits: Tensor) -> Tensor:
     """A regular sample of the pixels (1, C, n): enough to judge by, at a fixed cost."""
     return sampled(logits, _SKETCH_PIXELS)

@@ -2,183 +2,253 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from sitta_sdk.adapters.call import Call
 from sitta_sdk.adapters.containers import map_tensors
-from sitta_sdk.adapters.families import drop_auxiliary_head
+from sitta_sdk.adapters.families import may_checkpoint
+from sitta_sdk.engine.flow import Ended, Ending, Flow, Note
+from sitta_sdk.engine.guard import is_spoilt
 from sitta_sdk.engine.method import Method
 from sitta_sdk.engine.parameters import ParameterVector, select_parameters
-from sitta_sdk.engine.precision import Precision, caller_precision, is_refusal, precisions_to_try
+from sitta_sdk.engine.precision import Precision, is_refusal, precisions_to_try
 from sitta_sdk.engine.replica import Replica
-from sitta_sdk.engine.scene import Scene, Stop
-from sitta_sdk.engine.settings import Report, Settings
-from sitta_sdk.engine.source import Source
-from sitta_sdk.engine.step import Stepper
+from sitta_sdk.engine.scene import Scene
+from sitta_sdk.engine.settings import Settings
+from sitta_sdk.engine.source import Reading, Source
+from sitta_sdk.engine.step import State, Stepper
 from sitta_sdk.tasks import Task
 
 OnStep = Callable[[int, Tensor, Task], None]
 
-_DIVERGED = "the steps diverged: the prediction moved too far, or stopped being finite"
+BAD_PIXELS = "the image has NaN or infinite pixels"
+BAD_SCORES = "the adapted scores are not finite"
+DIVERGED = "the steps diverged: the prediction moved too far, or stopped being finite"
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """One image's logits at the model's own resolution, and the model's last output if needed."""
+class Job:
+    """One image to adapt a model to.
 
-    source: Source
-    logits: Tensor
-    report: Report
-    last_output: Any = None
+    Attributes:
+        wants: just the "logits", or beside them the model's "output", the "source" logits, or
+            the adapted "model" to predict other pixels with.
+        reading, precisions: what is known already. Otherwise they are found from the image.
+    """
 
-    def output(self) -> Any:
-        """The model's own container, holding the adapted scores."""
-        source, adapted = self.source, self.report.status == "adapted"
-        if source.reader.route is None:
-            last = self.last_output if adapted else source.output
-            return map_tensors(lambda new, old: new.to(old.dtype).contiguous(), last, source.output)
-        if not adapted and not source.fit.pads:
-            return source.output
-        return source.reader.write(source.output, self.logits)
-
-
-def adapt_image(
-    model: nn.Module, call: Call, method: Method, settings: Settings, on_step: OnStep | None = None
-) -> Outcome:
-    """Adapt a private copy of `model` to the one image of `call`."""
-    began = time.perf_counter()
-    with torch.inference_mode(False), torch.enable_grad():
-        call = call.map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor)
-        outcome = _Adaptation(model, call, method, settings, on_step).run()
-    return replace(outcome, report=replace(outcome.report, seconds=time.perf_counter() - began))
+    model: nn.Module
+    call: Call
+    method: Method
+    settings: Settings
+    wants: Literal["logits", "output", "source", "model"]
+    on_step: OnStep | None = None
+    reading: Reading | None = None
+    precisions: list[Precision] | None = None
 
 
-class _Adaptation:
-    def __init__(
-        self,
-        model: nn.Module,
-        call: Call,
-        method: Method,
-        settings: Settings,
-        on_step: OnStep | None,
-    ) -> None:
-        self.model, self.method, self.on_step = model, method, on_step
-        self.replica = Replica(model)
-        self.kept: dict[str, Any] = {}
-        with method.watch(self.replica.module, self.kept):
-            self.source = Source(self.replica.module, call, settings)
-        self.is_writable = self.source.reader.route is not None
-        steps = settings.steps or (0 if self.is_writable else method.steps_if_needed)
-        params, self.adapted = select_parameters(model, settings.params) if steps else (None, [])
-        self.settings = replace(settings, steps=steps, params=params)
-        self.caller = self.precision = caller_precision(call.images.device)
+class Adaptation:
+    """The work on one image. Nothing of it outlives `run`, unless the object is kept."""
+
+    def __init__(self, job: Job, flow: Flow | None = None) -> None:
+        self.job, self.flow = job, flow or Flow()
+        self.source = self._fallback = Source(job.model, job.call, job.settings, job.reading)
+        self.settings, self.precision = job.settings, self.source.caller
         self.scene: Scene | None = None
-        self.losses: list[Tensor] = []
+        self.losses: Tensor | None = None
+        self.steps_begun = 0
 
-    def run(self) -> Outcome:
-        image = self.source.call.images
-        if not all(bound.isfinite() for bound in image.aminmax()):
-            return self._source("the image has NaN or infinite pixels", fault="input")
-        if not self.source.is_finite:
-            return self._source("the model's own scores are not finite", fault="source")
-        if self.settings.max_passes is not None and self.settings.max_passes <= self.source.passes:
-            return self._source(f"max_passes={self.settings.max_passes} allows only the source")
-        if not self.settings.steps and type(self.method).prepare is Method.prepare:
-            return self._source("no adaptation was asked for")
+    def run(self) -> Ending:
+        try:
+            # The losses are summed in full precision, whatever context the caller is in.
+            with torch.autocast(self.job.call.images.device.type, enabled=False):
+                return self._run()
+        except Ended as ended:
+            return ended.ending
 
-        fast, plain = precisions_to_try(self.settings.precision, image, self.caller)
-        # The losses are summed in full precision, whatever context the caller is in.
-        with torch.autocast(image.device.type, enabled=False):
-            try:
-                return self._adapt(fast)
-            except (RuntimeError, TypeError) as error:
-                if self.losses or not is_refusal(error):
-                    raise
-            self.replica = Replica(self.model)
-            return self._adapt(plain)
+    def _run(self) -> Ending:
+        job, method, source, settings = self.job, self.job.method, self.source, self.settings
+        image, replica, kept = job.call.images, Replica(job.model), dict[str, Any]()
+        # Otherwise the method's own first pass stands in, and an exact one follows only a fault.
+        source_first = (
+            method.needs_source
+            or job.wants == "source"
+            # A recorded loop hands on nothing but its state, so it cannot supply the container.
+            or (job.wants == "output" and self.flow.records and settings.steps > 0)
+            or settings.max_passes is not None
+            or image.dtype != torch.float32
+            or source.caller.autocast is not None
+        )
+        if source_first:
+            with method.watch(replica.module, kept):
+                source.run(replica.module)
+        else:
+            self._fallback = Source(job.model, job.call, settings, job.reading)
+        steps = settings.steps
+        if not steps and method.steps_if_needed and not self._is_writable:
+            steps = method.steps_if_needed
+        params, adapted = select_parameters(job.model, settings.params) if steps else (None, [])
+        self.settings = replace(settings, steps=steps, params=params)
 
-    def _adapt(self, precision: Precision) -> Outcome:
-        method, replica, self.precision = self.method, self.replica, precision
-        drop_auxiliary_head(replica.module, self.source.reader.route)
-        precision.convert(self.model, replica, self.adapted)
-        scene = self.scene = Scene(replica.module, self.source, self.settings, precision)
-        scene.kept |= self.kept
+        self._keep_source_if(is_spoilt(image), BAD_PIXELS, fault="input")
+        if source_first:
+            reason = "the model's own scores are not finite"
+            self._keep_source_if(is_spoilt(source.logits), reason, fault="source")
+        has_no_room = settings.max_passes is not None and settings.max_passes <= source.passes
+        self._keep_source_if(
+            has_no_room, "max_passes={} allows only the source", settings.max_passes
+        )
+        self._keep_source_if(not steps and not self._prepares, "no adaptation was asked for")
+
+        fast, plain = job.precisions or precisions_to_try(settings.precision, image, source.caller)
+        try:
+            return self._adapt(replica, fast, adapted, kept)
+        except (RuntimeError, TypeError) as error:
+            if self.steps_begun > 1 or not is_refusal(error):
+                raise
+        self.steps_begun = 0
+        return self._adapt(Replica(job.model), plain, adapted, kept)
+
+    @property
+    def _is_writable(self) -> bool:
+        return self.source.reading.reader.route is not None
+
+    @property
+    def _prepares(self) -> bool:
+        return type(self.job.method).prepare is not Method.prepare
+
+    def _adapt(
+        self, replica: Replica, precision: Precision, adapted: list[Tensor], kept: dict[str, Any]
+    ) -> Ending:
+        method, self.precision = self.job.method, precision
+        precision.convert(self.job.model, replica, adapted)
+        scene = self.scene = Scene(replica.module, self.source, self.settings, precision, self.flow)
+        scene.kept |= kept
+        scene.keep_source_if = self._keep_source_if
         try:
             with torch.no_grad():
                 logits = method.prepare(scene)
-        except Stop as stop:
-            return self._source(str(stop))
+            affordable = min(self.settings.steps * method.passes_per_step, scene.passes_left - 1)
+            steps = int(affordable) // method.passes_per_step
+            if steps > 0:
+                logits = self._descend(scene, ParameterVector(replica, adapted), steps)
+            elif logits is None:
+                is_stuck = scene.passes_left < 1 or not self._prepares
+                self._keep_source_if(
+                    is_stuck, "max_passes={} allows no step", self.settings.max_passes
+                )
+                with torch.no_grad():
+                    logits, _ = scene.run(scene.image)
+            self._keep_source_if(is_spoilt(logits), BAD_SCORES, fault="diverged")
+            return self._adapted(scene, logits)
+        finally:
+            # The two hold each other, which would keep the image's tensors until a collection.
+            del scene.keep_source_if
 
-        affordable = min(self.settings.steps * method.passes_per_step, scene.passes_left - 1)
-        steps = int(affordable) // method.passes_per_step
-        if steps > 0:
-            return self._descend(scene, steps)
-        if logits is None:
-            if scene.passes_left < 1 or type(method).prepare is Method.prepare:
-                return self._source(f"max_passes={self.settings.max_passes} allows no step")
-            with torch.no_grad():
-                logits, _ = scene.run(scene.image)
-        return self._adapted(scene, logits)
+    def _descend(self, scene: Scene, vector: ParameterVector, steps: int) -> Tensor:
+        job, image = self.job, scene.image
+        stepper = Stepper(scene, job.method, vector, may_checkpoint(job.model))
+        first, passes = stepper.initial(self._blank_logits()), scene.own_passes
 
-    def _descend(self, scene: Scene, steps: int) -> Outcome:
-        vector = ParameterVector(self.replica, self.adapted)
-        stepper, image = Stepper(scene, self.method, vector), scene.image
-        state = stepper.initial(self.source.logits)
-        unmoved = state.move.anchor
-        for done in range(steps):
-            before, (state, loss, logits) = state, stepper.step(state, image)
-            self.losses.append(loss)
+        def step(carried: tuple[State, Tensor]) -> tuple[State, Tensor]:
+            self.steps_begun += 1
+            state, loss, logits = stepper.step(carried[0], image)
+            if job.on_step and self.steps_begun > 1 and not state.diverged:
+                job.on_step(self.steps_begun - 1, stepper.settle(carried[0], logits)[0], scene.task)
+            return state, torch.cat([carried[1][1:], loss[None].to(carried[1])])
+
+        def has_diverged(carried: tuple[State, Tensor]) -> bool:
             # Elsewhere than on a CPU, asking would stall the queue of kernels in every step.
-            if (image.is_cpu or self.on_step) and state.diverged:
-                return self._source(_DIVERGED, fault="diverged")
-            if self.on_step and done:
-                self.on_step(done, stepper.settle(before, logits)[0], scene.task)
+            return image.is_cpu and bool(carried[0].diverged)
+
+        losses = image.new_full((steps,), torch.nan)
+        state, self.losses = self.flow.repeat(steps, step, (first, losses), has_diverged)
+        if self.flow.records:
+            scene.own_passes += (steps - 1) * (scene.own_passes - passes)
 
         logits, verdict = stepper.settle(state, stepper.final_logits(state, image))
-        # An output that cannot be written to needs another pass to take an overshoot back.
-        needs_a_pass = not self.is_writable and verdict.kept_share < 1
-        if verdict.diverged or (needs_a_pass and scene.passes_left < 1):
-            return self._source(_DIVERGED, fault="diverged")
-        if needs_a_pass:
-            move = state.move._replace(update=state.move.update * verdict.kept_share)
+        self._keep_source_if(verdict.diverged, DIVERGED, fault="diverged")
+        # An overshoot is taken back in the logits. What is not made of them needs the weights.
+        move = state.move._replace(update=state.move.update * verdict.kept_share)
+        if job.wants == "model":
+            vector.load(move.anchor + move.update)
+        elif not self._is_writable and scene.passes_left < 1:
+            self._keep_source_if(verdict.kept_share < 1, DIVERGED, fault="diverged")
+        elif not self._is_writable and self.flow.may(verdict.kept_share < 1):
             logits = stepper.final_logits(state._replace(move=move), image)
-        if self.on_step:
-            self.on_step(steps, logits, scene.task)
-        if not scene.notes and torch.equal(state.move.anchor + state.move.update, unmoved):
-            return self._source("the steps moved no parameter: the gradient or `lr` is zero")
+        if job.on_step:
+            job.on_step(steps, logits, scene.task)
+        if not scene.notes:
+            unmoved = (move.anchor + move.update == first.move.anchor).all()
+            self._keep_source_if(
+                unmoved, "the steps moved no parameter: the gradient or `lr` is zero"
+            )
         rate = "a found step size" if self.settings.lr is None else f"lr={self.settings.lr:g}"
         scene.note("took {} of {} steps at {}", steps, self.settings.steps, rate)
-        return self._adapted(scene, logits)
+        return logits
 
-    def _adapted(self, scene: Scene, logits: Tensor) -> Outcome:
-        if not logits.amax().isfinite():
-            return self._source("the adapted scores are not finite", fault="diverged")
-        reason = "; ".join(text.format(*values) for text, values in scene.notes) or "prepared"
-        report = self._report(Report("adapted", reason))
-        return Outcome(self.source, logits, report, scene.last_output)
+    def _blank_logits(self) -> Tensor:
+        """The first step reads no earlier prediction, but a recorded loop needs its shape."""
+        image = self.job.call.images
+        if self.flow.records:
+            return image.new_zeros(self._fallback.logits.shape, dtype=self._fallback.logits.dtype)
+        return image.new_zeros(
+            (1,) * image.ndim, dtype=torch.promote_types(image.dtype, torch.float32)
+        )
 
-    def _source(self, reason: str, fault: str | None = None) -> Outcome:
-        report = Report("fallback" if fault else "unchanged", reason, fault=fault)
-        return Outcome(self.source, self.source.logits, self._report(report))
+    def _keep_source_if(
+        self, condition: Tensor | bool, text: str, *values: Any, fault: str | None = None
+    ) -> None:
+        def ending() -> Ending:
+            source = self._fallback
+            logits, output = source.logits, source.output() if self.job.wants == "output" else None
+            status: Any = "fallback" if fault else "unchanged"
+            return self._ending(source, status, [Note(text, values)], logits, output, fault)
 
-    def _report(self, report: Report) -> Report:
-        source = self.source
+        self.flow.end_if(condition, ending)
+
+    def _adapted(self, scene: Scene, logits: Tensor) -> Ending:
+        source, output = self.source, None
+        if self.job.wants == "output" and self._is_writable:
+            output = source.reading.reader.write(source.container, logits)
+        elif self.job.wants == "output":
+            output = map_tensors(
+                lambda new, old: new.to(old.dtype).contiguous(), scene.last_output, source.container
+            )
+        return self._ending(source, "adapted", scene.notes or [Note("prepared")], logits, output)
+
+    def _ending(
+        self,
+        source: Source,
+        status: Any,
+        notes: list[Note],
+        logits: Tensor,
+        output: Any,
+        fault: str | None = None,
+    ) -> Ending:
+        reading, own_passes = source.reading, self.scene.own_passes if self.scene else 0
         found = {
-            "method": self.method.name,
-            "task": source.task.name,
-            "threshold": getattr(source.task, "threshold", None),
-            "output": "probabilities" if source.reader.activation.gives_probabilities else "logits",
-            "precision": self.precision.name(source.call.images),
+            "method": self.job.method.name,
+            "task": reading.task.name,
+            "threshold": getattr(reading.task, "threshold", None),
+            "output": "probabilities"
+            if reading.reader.activation.gives_probabilities
+            else "logits",
+            "precision": self.precision.name(self.job.call.images),
         }
-        return replace(
-            report,
-            settings=vars(self.settings) | found,
-            losses=[float(loss) for loss in self.losses],
-            passes=self.scene.passes if self.scene else source.passes,
+        return Ending(
+            status,
+            tuple(notes),
+            fault,
+            own_passes + sum(each.passes for each in {source, self.source}),
+            vars(self.settings) | found,
+            reading.task,
+            logits,
+            self.losses,
+            self.source.logits if self.job.wants == "source" else None,
+            output,
         )

@@ -97,4 +97,4 @@ def _survives_bf16(image: Tensor) -> bool:
     if image.dtype == torch.float64:
         return False
     values = image.flatten()[:: max(1, image.numel() // 4096) | 1].float()
-    return bool((values - values.bfloat16()).abs().mean() <= 0.02 * values.std())
+    return bool((values - values.bfloat16()).abs().mean() <= 0.02 * values.std(correction=0))

@@ -21,6 +21,15 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _PLAIN = (bool, int, float, str, type(None))
 
 
+def snapshot(model: nn.Module) -> nn.Module:
+    """A copy with weights of its own, on the model's device."""
+    replica = Replica(model)
+    for original in replica.originals():
+        if isinstance(original, nn.Parameter):
+            replica.put(original, nn.Parameter(replica.tensor(original).clone(), False))
+    return replica.module
+
+
 class Replica:
     """The copy, in eval mode and with no tensor that asks for gradients."""
 

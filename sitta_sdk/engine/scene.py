@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -11,15 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from sitta_sdk.adapters.call import Warp
+from sitta_sdk.adapters.families import drop_auxiliary_head
 from sitta_sdk.adapters.sizes import resize
+from sitta_sdk.engine.flow import Flow, Note
 from sitta_sdk.engine.precision import Precision
 from sitta_sdk.engine.settings import Settings
 from sitta_sdk.engine.source import Source
 from sitta_sdk.losses import MASK_LOSSES
-
-
-class Stop(Exception):
-    """The image keeps its source prediction, for the reason given."""
+from sitta_sdk.tasks import Task
 
 
 class Scene:
@@ -28,29 +28,44 @@ class Scene:
     Attributes:
         image: (1, channels, *spatial), floating point, as the model takes it.
         size: its spatial size.
-        raw_source: the unadapted logits at the model's own resolution.
-        task: softmax or sigmoid maths for logits.
         generator: a CPU generator, seeded anew for each image.
         model: the private copy of the model. Its parameters share the user's storage, so
             replace them, and never change them in place.
         kept: whatever `prepare` wants `loss` to have.
     """
 
+    keep_source_if: Callable[..., None]
+
     def __init__(
-        self, model: nn.Module, source: Source, settings: Settings, precision: Precision
+        self, model: nn.Module, source: Source, settings: Settings, precision: Precision, flow: Flow
     ) -> None:
-        self.model, self.task, self.settings = model, source.task, settings
-        self._source, self._precision = source, precision
-        self._call = source.call.map(precision.converted)
-        given = self._call.images
-        self.image = given.to(torch.promote_types(given.dtype, torch.float32))
+        self.model, self.settings = model, settings
+        self._precision, self._flow = precision, flow
         self.generator = torch.Generator().manual_seed(settings.seed)
-        self.size, self.raw_source = tuple(given.shape[2:]), source.logits
         self.kept: dict[str, Any] = {}
-        self.notes: list[tuple[str, tuple[Any, ...]]] = []
-        self.passes = source.passes
+        self.notes: list[Note] = []
+        self.own_passes = 0
         self.differentiated: list[Tensor] = []
         self.last_output: Any = None
+        self.show(source)
+
+    def show(self, source: Source) -> None:
+        """Turn to an image, or to one of its tiles."""
+        self._source, self._call = source, source.call.map(self._precision.converted)
+        given = self._call.images
+        self.image = given.to(torch.promote_types(given.dtype, torch.float32))
+        self.size = tuple(given.shape[2:])
+        vars(self).pop("source", None)
+
+    @property
+    def task(self) -> Task:
+        """Softmax or sigmoid maths for logits."""
+        return self._source.reading.task
+
+    @property
+    def raw_source(self) -> Tensor:
+        """The unadapted logits at the model's own resolution."""
+        return self._source.logits
 
     @cached_property
     def source(self) -> Tensor:
@@ -61,7 +76,7 @@ class Scene:
     def passes_left(self) -> float:
         """How many passes `max_passes` still allows."""
         limit = self.settings.max_passes
-        return math.inf if limit is None else limit - self.passes
+        return math.inf if limit is None else limit - self._source.passes - self.own_passes
 
     def predict(self, view: Tensor, warp: Warp | None = None) -> Tensor:
         """Differentiable logits for a view of the image, at the view's size.
@@ -80,14 +95,19 @@ class Scene:
         if not dtype.is_floating_point:
             view = view.round().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         call = call.with_images(self._precision.laid_out(view.to(dtype)))
+        source = self._source
+        if source.has_an_output:
+            drop_auxiliary_head(self.model, source.reading.reader.route)
         with self.lowered():
-            output, fit = self._source.fitter.run(self.model, call)
-        logits = fit.undo(self._source.reader.read(output))
-        self.passes += 1
+            output, fit = source.fitter.run(self.model, call)
+        if not source.has_an_output and warp is None:
+            source.stand_in(self.model, output, fit)
+        logits = fit.undo(source.reading.reader.read(output))
+        self.own_passes += 1
         if logits.requires_grad:
             logits.register_hook(self._count_backward)
             self.differentiated.append(logits)
-        elif self._source.reader.route is None:
+        elif source.reading.reader.route is None:
             self.last_output = output
         return logits, view.shape[2:]
 
@@ -103,14 +123,20 @@ class Scene:
         """Uniform numbers in 0..1, the same on every device."""
         return torch.rand(count, generator=self.generator, device="cpu").to(self.image)
 
-    def note(self, text: str, *values: Any) -> None:
+    def note(self, text: str, *values: Any, when: Tensor | bool = True) -> None:
         """Say in the report what `prepare` did. `values`, tensors too, are formatted in later."""
-        self.notes.append((text, values))
+        self.notes.append(Note(text, values, when))
 
     def stop_if(self, condition: Tensor | bool, text: str, *values: Any) -> None:
         """Leave the image unchanged, for this reason."""
-        if condition:
-            raise Stop(text.format(*values))
+        self.keep_source_if(condition, text, *values)
+
+    def may(self, condition: Tensor) -> bool:
+        """Whether to do work that changes nothing unless `condition` holds.
+
+        A compiled or exported adaptation always does it.
+        """
+        return self._flow.may(condition)
 
     def _count_backward(self, gradient: Tensor) -> None:
-        self.passes += 1
+        self.own_passes += 1

@@ -24,6 +24,7 @@ class Settings:
     precision: str = "auto"
     guard: bool = True
     max_passes: int | None = None
+    tile: int | Sequence[int] | None = None
     seed: int = 0
 
 

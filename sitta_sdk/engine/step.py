@@ -45,26 +45,30 @@ class Verdict(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, scene: Scene, method: Method, vector: ParameterVector) -> None:
+    def __init__(
+        self, scene: Scene, method: Method, vector: ParameterVector, checkpoints: bool
+    ) -> None:
         self._scene, self._method, self._vector = scene, method, vector
+        self._checkpoints = checkpoints
         lr = scene.settings.lr
         with torch.no_grad():
             self._reach = method.reach_on(scene) if lr is None else 0.0
         self._rule = FoundRate(self._reach) if lr is None else GivenRate(lr)
 
-    def initial(self, source_logits: Tensor) -> State:
+    def initial(self, blank_logits: Tensor) -> State:
         anchor = self._vector.initial()
         stride = anchor.new_ones(()) * _STRIDE_PER_REACH * self._reach
         true = torch.ones((), dtype=torch.bool, device=anchor.device)
         move = Move(anchor, torch.zeros_like(anchor), stride)
-        return State(move, source_logits, guard.sketch(source_logits), true, ~true)
+        return State(move, blank_logits, guard.sketch(blank_logits), true, ~true)
 
     def step(self, state: State, image: Tensor) -> tuple[State, Tensor, Tensor]:
         """The next state, the loss before the update, and the logits that it was taken on."""
         scene, method = self._scene, self._method
         parameters = (state.move.anchor + state.move.update).requires_grad_()
         self._vector.load(parameters)
-        scene.image = image.detach().requires_grad_(method.differentiates == "image")
+        needs_gradient = method.differentiates == "image" or self._checkpoints
+        scene.image = image.detach().requires_grad_(needs_gradient)
         with torch.set_grad_enabled(method.differentiates != "nothing"):
             logits, size = scene.run(scene.image)
         loss = method.loss(scene, resize(logits, size))
@@ -93,7 +97,7 @@ class Stepper:
         task, now = self._scene.task, guard.sketch(logits)
         before = torch.where(state.is_first, now, guard.sketch(state.logits))
         start = torch.where(state.is_first, now, state.start)
-        is_finite = logits.sum().isfinite()
+        is_finite = ~guard.is_spoilt(logits)
         change = torch.where(is_finite, guard.change(task, before, now), torch.inf)
         share = self._rule.kept_share(change)
         settled = _between(before, now, share)
@@ -106,7 +110,12 @@ class Stepper:
     def _differentiate(self, loss: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
         outputs, self._scene.differentiated = self._scene.differentiated, []
         gradients: tuple[Tensor | None, ...] = (None,)
-        if loss.requires_grad:
+        if loss.requires_grad and self._checkpoints:
+            for output in outputs:
+                output.retain_grad()
+            (loss * _LOSS_SCALE).backward()
+            gradients = tuple(each.grad for each in (parameters, *outputs))
+        elif loss.requires_grad:
             inputs = [parameters, *outputs]
             gradients = torch.autograd.grad(loss * _LOSS_SCALE, inputs, allow_unused=True)
         if gradients[0] is None:

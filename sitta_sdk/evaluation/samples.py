@@ -14,10 +14,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from sitta_sdk.evaluation.datasets.base import About, about, attribute_of, is_model_input
+from sitta_sdk.evaluation.datasets.base import (
+    About,
+    about,
+    attribute_of,
+    is_built_in,
+    is_model_input,
+)
 from sitta_sdk.evaluation.datasets.masks import USUAL_VOID, mask_values, white_of, whole_numbers
 from sitta_sdk.evaluation.metrics import VOID, Counts
 from sitta_sdk.images import read_pixels
+from sitta_sdk.prefetch import prefetched
 from sitta_sdk.results import Prediction, Result, Step
 from sitta_sdk.segmenter import TTASegmenter
 
@@ -77,7 +84,8 @@ def samples_of(dataset: Any, first: int = 0, stride: int = 1) -> Iterator[Sample
         items: Any = ((index, dataset[index]) for index in range(first, len(dataset), stride))
     else:
         items = itertools.islice(enumerate(dataset), first, None, stride)
-    return (Sample.of(dataset, index, item) for index, item in items)
+    samples = (Sample.of(dataset, index, item) for index, item in items)
+    return prefetched(samples) if is_built_in(dataset) else samples
 
 
 def _mask_array(mask: Any, name: str) -> np.ndarray:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from sitta_sdk.bundled import bundled_models
 from sitta_sdk.files import PathLike, atomic, check_version, read_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 _Head = TypeVar("_Head", bound="Head")
@@ -91,7 +91,8 @@ class Head(nn.Module, ModelHubMixin, library_name="sitta-sdk", tags=["image-segm
                     f"{folder} has no {name}. Give a folder that `save_pretrained` wrote; "
                     "pickled weights are not read."
                 )
-        config = check_version(read_json(folder / CONFIG), FORMAT_VERSION, folder / CONFIG)
+        stored = read_json(folder / CONFIG)
+        config = check_version(stored, FORMAT_VERSION, folder / CONFIG)
         if (kind := config.pop("head", None)) != cls.kind:
             raise ValueError(
                 f"{folder} holds a head of kind {kind!r}, not {cls.kind!r}. "
@@ -101,7 +102,9 @@ class Head(nn.Module, ModelHubMixin, library_name="sitta-sdk", tags=["image-segm
         with torch.random.fork_rng(devices=[]):
             head = cls(**config | {"imagenet": False})
         try:
-            head.load_state_dict(load_file(folder / WEIGHTS))
+            head.load_state_dict(
+                head._added_since(stored["format_version"]) | load_file(folder / WEIGHTS)
+            )
         except (SafetensorError, RuntimeError) as error:
             raise ValueError(
                 f"{folder / WEIGHTS} is truncated, or does not fit {CONFIG}. Download or save the "
@@ -109,12 +112,31 @@ class Head(nn.Module, ModelHubMixin, library_name="sitta-sdk", tags=["image-segm
             ) from error
         return head.eval()
 
+    def export_onnx(self, path: PathLike) -> None:
+        """Write one ONNX file, checked against onnxruntime, for any batch, height and width.
+
+        Its input is "probabilities" (B, C, H, W), and its output "logits" (B, C, H, W) for a
+        refiner or "iou" (B,) for an estimator.
+        """
+        from sitta_sdk.export.heads import export_head
+
+        export_head(self, path)
+
+    def _added_since(self, version: int) -> dict[str, Tensor]:
+        """Weights that an older format lacks, set so that the head computes what it did."""
+        return {}
+
     def _save_pretrained(self, save_directory: Path) -> None:
         weights = {name: tensor.cpu().contiguous() for name, tensor in self.state_dict().items()}
         with atomic(save_directory / WEIGHTS) as partial:
             partial.write_bytes(save(weights))
         header = {"format_version": FORMAT_VERSION, "head": self.kind}
         write_json(save_directory / CONFIG, header | self.config)
+
+
+def kind_of(name: PathLike) -> str | None:
+    """Whether a bundled name, folder or repo holds a "refiner" or an "estimator"."""
+    return read_json(_locate(name, {}) / CONFIG).get("head")
 
 
 def _locate(name: PathLike, hub_options: dict[str, Any]) -> Path:

@@ -42,7 +42,7 @@ def slots_of(probabilities: Tensor, most: int) -> Slots:
     top = torch.maximum(probabilities.amax(1, keepdim=True), rest)
     lead = (probabilities / top).amax((2, 3))
     prominence = F.pad(lead + probabilities.mean((2, 3)), (0, 1), value=-1.0).detach()
-    ranked = prominence.topk(min(most, probabilities.shape[1]) + 1)
+    ranked = prominence.topk(torch.sym_min(most, probabilities.shape[1]) + 1)
     index, used = ranked.indices[:, :-1], ranked.values[:, :-1] > ranked.values[:, -1:]
 
     fine = probabilities[torch.arange(len(index), device=index.device)[:, None], index]
@@ -128,11 +128,22 @@ class UniversalRefiner(nn.Module):
         )
         fine = resize(coarse, [side * _STRIDE for side in coarse.shape[2:]])
         logits = (probabilities + _FLOOR).log() + fine[..., : size[0], : size[1]]
-        return logits - (1 - probabilities + _FLOOR).log() if classes == 1 else logits
+        # Without a branch, so that an exported graph takes any class count.
+        is_binary = logits.new_ones(classes).sum() == 1
+        return logits - is_binary * (1 - probabilities[:, :1] + _FLOOR).log()
+
+
+class Estimate(NamedTuple):
+    """The mIoU (B,), and for each slot (B, K) its IoU and the logit that it was overlooked."""
+
+    miou: Tensor
+    ious: Tensor
+    overlooked: Tensor
+    slots: Slots
 
 
 class UniversalEstimator(nn.Module):
-    """Estimates each predicted class's IoU and how many classes were missed, then averages."""
+    """Estimates each predicted class's IoU and which classes were missed, then averages."""
 
     widths = (16, 16, 32, 48)
     slots = 16
@@ -144,13 +155,14 @@ class UniversalEstimator(nn.Module):
         inputs = _FEATURES + sum(self.widths) + 2 * self.widths[-1]
         self.describe = nn.Sequential(nn.Linear(inputs, 96), nn.ReLU())
         self.iou = nn.Sequential(nn.Linear(2 * 96, 64), nn.ReLU(), nn.Linear(64, 1))
+        self.overlooked = nn.Sequential(nn.Linear(2 * 96, 64), nn.ReLU(), nn.Linear(64, 1))
+        # For the classes that have no slot.
         self.missed = nn.Linear(96, 1)
 
     def forward(self, probabilities: Tensor) -> Tensor:
-        return self.with_classes(probabilities)[0]
+        return self.with_classes(probabilities).miou
 
-    def with_classes(self, probabilities: Tensor) -> tuple[Tensor, Tensor, Slots]:
-        """The mIoU (B,), the IoU of each slot (B, K), and the slots."""
+    def with_classes(self, probabilities: Tensor) -> Estimate:
         slots = slots_of(probabilities, self.slots)
         levels, where = self.encoder(slots), slots.features[:, 1:2] + _FLOOR**2
         parts = [_summary(levels[-1])]
@@ -162,7 +174,9 @@ class UniversalEstimator(nn.Module):
 
         weights = slots.presence * slots.used
         scene = (own * weights[..., None]).sum(1) / (weights.sum(1, keepdim=True) + 0.1)
-        ious = self.iou(torch.cat([own, scene[:, None].expand_as(own)], dim=2))[..., 0]
-        ious, missed = ious.to(weights.dtype).sigmoid(), self.missed(scene)[:, 0]
-        classes = weights.sum(1) + F.softplus(missed.to(weights.dtype) - 2)
-        return (ious * weights).sum(1) / classes, ious, slots
+        both = torch.cat([own, scene[:, None].expand_as(own)], dim=2)
+        ious = self.iou(both)[..., 0].to(weights.dtype).sigmoid()
+        overlooked = self.overlooked(both)[..., 0].to(weights.dtype)
+        counted = weights + (slots.used - weights) * overlooked.sigmoid()
+        classes = counted.sum(1) + F.softplus(self.missed(scene)[:, 0].to(weights.dtype) - 2)
+        return Estimate((ious * weights).sum(1) / classes, ious, overlooked, slots)

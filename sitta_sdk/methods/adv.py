@@ -32,6 +32,7 @@ class AdversarialInvariance(Method):
     defaults = {"steps": 2, "lr": None, "params": None}
     search_space = {"norm": (1e-8, 1e-7), "all": (1e-8, 1e-7)}
     reach = 0.002
+    needs_source = False
     passes_per_step = 4
     differentiates = "image"
 

@@ -16,6 +16,7 @@ class AugmentationConsistency(Method):
     defaults = {"steps": 4, "lr": None, "params": None, "loss": "iou"}
     search_space = {"norm": (1e-4, 5e-4, 5e-3, 5e-2), "all": (5e-6, 3e-5, 1e-4)}
     reach = 0.01
+    needs_source = False
     passes_per_step = 3
     differentiates = "nothing"
 

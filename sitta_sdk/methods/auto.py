@@ -1,14 +1,13 @@
-"""The default: mend the early statistics, look at other scales, and doubt unsure classes.
+"""The default: mend the statistics, let several views vote, and doubt unsure classes.
 
-Each stage runs only if the one before shows a reason to, and no stage needs a gradient. No view
-is flipped, since a mirror image swaps the classes of a model that tells left from right.
+No stage needs a gradient. Two numbers steer them all: the *shift* of the early BatchNorm
+statistics, and how *crowded* with classes the image is.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,27 +17,33 @@ from sitta_sdk.adapters import sizes
 from sitta_sdk.engine.guard import change, sketch
 from sitta_sdk.engine.method import Method
 from sitta_sdk.engine.scene import Scene
-from sitta_sdk.methods.stats import measuring, mixed_pass
+from sitta_sdk.methods import batch_norm
+from sitta_sdk.methods.doubt import Doubt, crowding_of
+from sitta_sdk.methods.votes import View, Vote, mean_of, unless_sided
 
 
 class Auto(Method):
     name = "auto"
     defaults = {"steps": 0, "lr": None, "params": None, "loss": "ce"}
+    revision = 2
     steps_if_needed = 3
     reach = 0.04
 
-    least_shift = 0.04
-    least_disagreement = 0.1
-    smaller, larger = 0.7, 1.3
+    least_shift, least_disagreement = 0.04, 0.08
+    # At this shift, an image of few classes gets half the mixing: less may be its content.
+    half_mixing_shift = 0.2
+    early_mixing, deep_mixing = 1.0, 0.45
     # At this shift, the larger view counts half: corruption destroys fine detail first.
-    half_trust_shift = 0.15
-    source_vote = 2.0
-    sure, doubt = 0.8, 2.5
+    half_trust_shift = 0.25
+    smaller, mirrored, larger = View(0.5, grain=4), View(0.7, flip=True, grain=4), View(1.3)
+    smaller_vote, mirrored_vote, larger_vote, source_vote = 1.0, 1.0, 1.0, 2.0
+    doubt = Doubt()
 
     @contextlib.contextmanager
     def watch(self, model: nn.Module, kept: dict[str, Any]) -> Iterator[None]:
-        kept["shifts"] = []
-        with measuring(model, lambda measured: kept["shifts"].append(measured.shift)):
+        shifts = kept.setdefault("shifts", [])
+        layers = batch_norm.batch_norms(model)
+        with batch_norm.measuring(layers, lambda measured: shifts.append(measured.shift)):
             yield
 
     def prepare(self, scene: Scene) -> Tensor | None:
@@ -46,10 +51,13 @@ class Auto(Method):
             shift = torch.stack(scene.kept["shifts"]).mean()
             scene.stop_if(shift < self.least_shift, "the BatchNorm shift is only {:.3f}", shift)
             scene.note("found a BatchNorm shift of {:.2f}", shift)
-            logits = self._with_views(scene, self._mended(scene), shift)
+            votes, crowding = self._mended_votes(scene, shift)
         else:
-            logits = self._with_views(scene, scene.raw_source, None)
-        logits = self._doubting(scene, logits)
+            votes, crowding = self._plain_votes(scene), crowding_of(scene.task, scene.raw_source)
+            shift = torch.zeros_like(crowding)
+        scene.note("averaged {} predictions", len(votes))
+        scene.kept["votes"] = votes
+        logits = self.doubt(scene.task, mean_of(scene, votes), shift, crowding)
         if not scene.settings.steps:
             return logits
         scene.kept["target"] = scene.task.probabilities(sizes.resize(logits, scene.size))
@@ -58,45 +66,64 @@ class Auto(Method):
     def loss(self, scene: Scene, logits: Tensor) -> Tensor:
         return scene.mask_loss(logits, scene.kept["target"])
 
-    def _mended(self, scene: Scene) -> Tensor:
-        return mixed_pass(scene) if scene.passes_left >= 1 else scene.raw_source
+    def on_tile(self, scene: Scene) -> Tensor:
+        """The same votes with the same statistics. One tile cannot show which class is unsure."""
+        if scene.settings.steps:
+            return super().on_tile(scene)
+        return mean_of(scene, [vote.again(scene) for vote in scene.kept["votes"]])
 
-    def _with_views(self, scene: Scene, plain: Tensor, shift: Tensor | None) -> Tensor:
-        """The mean of the logits at the image's own scale, a smaller and a larger one."""
-        smaller = self._view(scene, self.smaller, plain)
-        if smaller is None:
-            scene.stop_if(shift is None, "neither statistics nor another scale can be used")
-            return plain
-        if shift is None:
-            gap = change(scene.task, sketch(plain), sketch(smaller))
-            scene.stop_if(
-                gap < self.least_disagreement, "a smaller view differs by only {:.3f}", gap
-            )
-            scene.note("found that a smaller view differs by {:.2f}", gap)
-        # The smaller view cannot see thin structures, so it has no say about them.
-        correction = sizes.blurred(smaller - plain, [-(-side // 4) for side in scene.size])
-        larger = self._view(scene, self.larger, plain)
-        scene.note("averaged 2 scales" if larger is None else "averaged 3 scales")
-        if larger is None:
-            return plain + correction / 2
-        if shift is None:
-            return plain + (correction + larger - plain) / 3
+    def _mended_votes(self, scene: Scene, shift: Tensor) -> tuple[list[Vote], Tensor]:
+        layers, crowding = (
+            batch_norm.batch_norms(scene.model),
+            crowding_of(scene.task, scene.raw_source),
+        )
+        stored = batch_norm.statistics_of(layers)
         trust = self.half_trust_shift / (self.half_trust_shift + shift)
+        boldness = shift**2 / (shift**2 + self.half_mixing_shift**2)
+
+        def mended(view: View, weight: Tensor | float) -> list[Vote]:
+            """Each view mixes in its own statistics, since a resize changes them."""
+            if not view.is_possible(scene):
+                return []
+            batch_norm.restore(stored)
+            # A crowded scene should have the training data's statistics, even the deep ones.
+            early, deep = (
+                self.early_mixing * boldness.maximum(crowding),
+                self.deep_mixing * crowding,
+            )
+            deepest = 1.0 if scene.may(crowding > 0) else batch_norm.EARLY
+            with batch_norm.measuring(
+                layers, lambda each: batch_norm.mix(each, early, deep), deepest
+            ):
+                return [Vote(view, weight, view.logits(scene), batch_norm.statistics_of(layers))]
+
+        # Under a heavy shift the source sees few classes, so the cheapest view looks again.
+        smaller = mended(self.smaller, self.smaller_vote) if scene.passes_left >= 2 else []
+        for vote in smaller:
+            crowding = crowding.maximum(crowding_of(scene.task, vote.logits))
+        votes = mended(View(), 1.0) + smaller
+        scene.note("mixed the image's statistics into the early layers")
+        scene.note(
+            "mixed its means into the deep ones, as it shows many classes", when=crowding > 0
+        )
+        votes += unless_sided(scene, votes, mended(self.mirrored, self.mirrored_vote))
+        votes += mended(self.larger, self.larger_vote * trust)
+        batch_norm.restore(votes[0].statistics)
         # A small shift may be the image's content, so the unmended prediction keeps a vote.
-        vote = self.source_vote * trust**2
-        correction = correction + trust * (larger - plain) + vote * (scene.raw_source - plain)
-        return plain + correction / (2 + trust + vote)
+        weight = self.source_vote * trust**2 * (1 - crowding)
+        return [*votes, Vote(View(), weight, scene.raw_source, stored)], crowding
 
-    def _view(self, scene: Scene, scale: float, plain: Tensor) -> Tensor | None:
-        size = sizes.scaled(scene.size, scale)
-        if scene.passes_left < 1 or size == scene.size:
-            return None
-        logits, _ = scene.run(scene.image, partial(sizes.rescale, size=size))
-        return sizes.resize(logits, plain.shape[2:])
+    def _plain_votes(self, scene: Scene) -> list[Vote]:
+        def seen(view: View, weight: float) -> list[Vote]:
+            return [Vote(view, weight, view.logits(scene), {})] if view.is_possible(scene) else []
 
-    def _doubting(self, scene: Scene, logits: Tensor) -> Tensor:
-        """A class that is really there is somewhere nearly as sure as the surest one."""
-        axes = tuple(range(2, logits.ndim))
-        peaks = scene.task.probabilities(logits).amax(axes, keepdim=True)
-        sureness = (peaks / peaks.amax() / self.sure).clamp(0.01, 1)
-        return scene.task.handicapped(logits, -self.doubt * sureness.log())
+        votes = [
+            Vote(View(), 1.0, scene.raw_source, {}),
+            *seen(self.smaller, self.smaller_vote / 2),
+        ]
+        scene.stop_if(len(votes) == 1, "neither statistics nor another scale can be used")
+        gap = change(scene.task, sketch(scene.raw_source), sketch(votes[1].logits))
+        scene.stop_if(gap < self.least_disagreement, "a smaller view differs by only {:.3f}", gap)
+        scene.note("found that a smaller view differs by {:.2f}", gap)
+        votes += unless_sided(scene, votes, seen(self.mirrored, self.mirrored_vote))
+        return votes + seen(self.larger, self.larger_vote)

@@ -30,4 +30,5 @@ class MaskRefinement(MethodWithHead):
 
     def _refined(self, scene: Scene, logits: Tensor) -> Tensor:
         with torch.no_grad(), scene.lowered():
-            return self.unmapped(self.private_head(scene).forward(self.maps(scene, logits)), logits)
+            head = self.private_head(scene, logits)
+            return self.unmapped(head.forward(self.maps(scene, logits)), logits)

@@ -24,14 +24,14 @@ class MethodWithHead(Method):
         kind = getattr(sitta_sdk, self.head_class)
         self.head: Head = kind.given(self.defaults["head"] if head is None else head)
 
-    def private_head(self, scene: Scene) -> Any:
+    def private_head(self, scene: Scene, logits: Tensor) -> Any:
         """A frozen copy in eval mode beside the image, so that the user's head is untouched."""
         if "head" not in scene.kept:
-            self.head.check_classes(scene.raw_source.shape[1])
+            self.head.check_classes(logits.shape[1])
             replica = Replica(self.head)
             for original in replica.originals():
                 if original.is_floating_point():
-                    replica.put(original, replica.tensor(original).to(scene.raw_source))
+                    replica.put(original, replica.tensor(original).to(logits))
             scene.kept["head"] = replica.module
         return scene.kept["head"]
 

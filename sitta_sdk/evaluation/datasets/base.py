@@ -53,6 +53,14 @@ def attribute_of(dataset: Any, name: str) -> Sequence[Any] | None:
     return getattr(dataset, name, None)
 
 
+def is_built_in(dataset: Any) -> bool:
+    """Whether all of it is this package's, and so may be read from another thread."""
+    if isinstance(dataset, ConcatDataset):
+        return all(map(is_built_in, dataset.datasets))
+    is_known = type(dataset) is Subset or type(dataset).__module__.startswith("sitta_sdk.")
+    return is_known and (not hasattr(dataset, "dataset") or is_built_in(dataset.dataset))
+
+
 def is_model_input(image: Any) -> bool:
     if isinstance(image, np.ndarray):
         return image.dtype.kind == "f"

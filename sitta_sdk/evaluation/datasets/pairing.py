@@ -11,16 +11,20 @@ from pathlib import Path
 
 from PIL import Image
 
-_CLUTTER = re.compile(r"\..*|__MACOSX|thumbs\.db|.*\.(ini|json|txt|xml|csv|md)", re.IGNORECASE)
+_CLUTTER = re.compile(r"\..*|__MACOSX|thumbs\.db|.*\.(ini|jsonl?|txt|xml|csv|md)", re.IGNORECASE)
 # A last word such as "_manual1" or "-mask". A number is part of the name, never a suffix.
 _SUFFIX = re.compile(r"[-_. ]+(?![0-9]+$)[^-_. /]+$")
+
+
+def is_image_file(path: Path) -> bool:
+    is_readable = Image.registered_extensions().get(path.suffix.lower()) in Image.OPEN
+    return is_readable and not _CLUTTER.fullmatch(path.name)
 
 
 def image_files(folder: Path) -> list[Path]:
     """The image files in and below `folder`, sorted, without hidden, system and text files."""
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder. Check the path.")
-    readable = {key for key, kind in Image.registered_extensions().items() if kind in Image.OPEN}
     images: list[Path] = []
     others: list[Path] = []
     for path in sorted(folder.iterdir()):
@@ -29,7 +33,7 @@ def image_files(folder: Path) -> list[Path]:
         if path.is_dir():
             images += image_files(path)
         else:
-            (images if path.suffix.lower() in readable else others).append(path)
+            (images if is_image_file(path) else others).append(path)
     if others:
         warnings.warn(
             f"Left out {len(others)} files in {folder} that are no images, such as "

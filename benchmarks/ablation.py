@@ -1,0 +1,47 @@
+"""What each part of the default adds, on the tuning splits: python benchmarks/ablation.py"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import results
+import source_models
+import splits
+
+from sitta_sdk import compare
+from sitta_sdk.methods.auto import Auto
+from sitta_sdk.methods.doubt import Doubt
+
+WITHOUT: dict[str, dict[str, Any]] = {
+    "nothing": {},
+    "any statistics": {"early_mixing": 0.0, "deep_mixing": 0.0},
+    "the deep means": {"deep_mixing": 0.0},
+    "the smaller view's vote": {"smaller_vote": 0.0},
+    "the flipped view": {"mirrored_vote": 0.0},
+    "the larger view": {"larger_vote": 0.0},
+    "the source's vote": {"source_vote": 0.0},
+    "doubt of unsure classes": {"doubt": Doubt(unsure=0.0)},
+    "doubt of the commonest class": {"doubt": Doubt(swollen=0.0)},
+}
+IMAGES = {"camvid": 30, "voc-cnn": 50, "retina": 6}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=list(IMAGES))
+    for model in parser.parse_args().models:
+        base, segmenters = source_models.load(model), {}
+        for name, changes in WITHOUT.items():
+            vars(method := Auto()).update(changes)
+            segmenters[name] = base.with_options(method=method)
+        images = splits.tuning(source_models.RECIPES[model].benchmark, IMAGES[model])
+        evaluations = compare(segmenters, images).evaluations
+        rows = {
+            name: {"gain": each.gain, "harmed": each.harmed} for name, each in evaluations.items()
+        }
+        results.update("ablation", f"{model}, {IMAGES[model]} images", rows)
+
+
+if __name__ == "__main__":
+    main()

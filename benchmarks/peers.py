@@ -1,0 +1,157 @@
+"""The default against methods that are tuned for each model: python benchmarks/peers.py
+
+Each peer gets a search on the tuning split. Then all run on one sample of the shifted test set.
+"""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import results
+import source_models
+import splits
+from baselines import FlipAndScale, SelfAdaptation
+from matplotlib.figure import Figure
+from stages import PAPER_METHODS
+
+from sitta_sdk import TTASegmenter, compare, tune
+from sitta_sdk.evaluation.trials import search_space
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`late` is the layers after the second stage, which Self-adaptation trains."""
+
+    test_set: str
+    images: int
+    late: tuple[str, ...]
+
+
+_DECODER = ("decoder", "segmentation_head")
+PLANS = {
+    "camvid": Plan("CamVid-C", 40, ("encoder.model.layer[34]", *_DECODER)),
+    "retina": Plan("CHASE_DB1", 6, _DECODER),
+    "voc-cnn": Plan("VOC-C", 30, ("encoder.model.blocks.[3-6]", *_DECODER)),
+    "voc-dino": Plan("VOC-C", 20, ("encoder.encoder.layer.[6-9]", "*.layer.1[01]", "head")),
+}
+TUNING_IMAGES, TUNING_CROP = 16, 192
+
+
+def candidates(model: str, base: TTASegmenter) -> dict[str, list[dict[str, Any]]]:
+    shares = (0.0,) if model == "voc-dino" else (0.02, 0.1, 0.2)
+    found = {
+        "self-adaptation": [
+            {"method": SelfAdaptation(share), "lr": lr, "steps": 10, "params": PLANS[model].late}
+            for share in shares
+            for lr in (5e-4, 5e-3, 5e-2)
+        ],
+        "flip-and-scale": [
+            {"method": FlipAndScale(scales)}
+            for scales in ((1.0,), (0.5, 0.75, 1.0), (0.75, 1.0, 1.25))
+        ],
+    }
+    heads = {"ref": f"refiner-{model}", "diou": f"diou-{model}"}
+    for method in PAPER_METHODS:
+        head = source_models.HUB / heads.get(method, "none")
+        own = {"head": head} if head.exists() else {}
+        # The study has searched the whole grid on more images, where it was run at that size.
+        studied = results.load(f"study-{model}-medium").get("setups", {})
+        space = [each | own for each in search_space(base, [method])]
+        if name := next((name for name in studied if name.split()[0] == method), None):
+            best = dict(zip(("method", "params", "loss"), name.split(), strict=False))
+            space = [best | own | {key: studied[name][key] for key in ("lr", "steps")}]
+        found[method] = space
+    return found
+
+
+def tuned(model: str, base: TTASegmenter, space: list[dict[str, Any]]) -> dict[str, Any]:
+    if len(space) == 1:
+        return space[0]
+    recipe = source_models.RECIPES[model]
+    # The images come at the model's scale, so that a crop is not enlarged again.
+    cropped = base.with_options(preprocess=replace(base.options.preprocess, size=None))
+    images = splits.tuning(recipe.benchmark, TUNING_IMAGES, TUNING_CROP, recipe.size)
+    records = source_models.CACHE / "peers" / model
+    search = {"candidates": space, "corruptions": (), "records": records, "progress": False}
+    options = vars(tune(cropped, images, **search).options)
+    return {name: options[name] for name in space[0]}
+
+
+def measure(model: str, methods: list[str] | None) -> dict[str, Any]:
+    plan, base = PLANS[model], source_models.load(model, "none")
+    unguarded = base.with_options(guard=False)
+    chosen = {
+        name: tuned(model, unguarded, space)
+        for name, space in candidates(model, unguarded).items()
+        if name in (methods or [name])
+    }
+    segmenters = {name: unguarded.with_options(**options) for name, options in chosen.items()}
+    own = ["none", "auto"] + ["stats"] * (model != "voc-dino")
+    segmenters |= {name: base.with_options(method=name) for name in own}
+    test = splits.tests(source_models.RECIPES[model].benchmark)[plan.test_set]
+    comparison = compare(segmenters, splits.thinned(test, plan.images))
+    print(comparison)
+    return {
+        name: {
+            "settings": ", ".join(
+                f"{key}={value}" for key, value in _shown(chosen.get(name, {})).items()
+            ),
+            "gain": each.gain,
+            "harmed": each.harmed,
+            "cost": each.seconds / comparison["none"].seconds,
+        }
+        for name, each in comparison.evaluations.items()
+        if name != "none"
+    } | {"set": f"{plan.test_set}, {comparison['none'].images} images"}
+
+
+def _shown(options: dict[str, Any]) -> dict[str, Any]:
+    method = options.get("method", "")
+    shown = {key: options[key] for key in ("params", "loss", "lr", "steps") if key in options}
+    if isinstance(method, str):
+        return shown
+    return vars(method) | {key: shown[key] for key in ("lr", "steps") if key in shown}
+
+
+def plot(models: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(3.6 * len(models), 6), layout="constrained")
+    grid = figure.subplots(2, len(models), squeeze=False, sharex=True)
+    styles: dict[str, Any] = {}
+    for panels, (model, rows) in zip(grid.T, models.items(), strict=True):
+        panels[0].set_title(f"{model}: {rows['set']}", fontsize=10)
+        for panel, metric in zip(panels, ("miou_image", "miou"), strict=True):
+            panel.set_xscale("log")
+            panel.set_xticks([1, 3, 10, 30], ["1", "3", "10", "30"])
+            panel.axhline(0, color="0.7", linewidth=0.8)
+            for name in sorted(rows.keys() - {"set"}):
+                number = styles.setdefault(name, len(styles))
+                style = {
+                    "color": f"C{number}",
+                    "marker": "*" if name == "auto" else "osD^v"[number % 5],
+                }
+                point = rows[name]["cost"], rows[name]["gain"][metric]["value"]
+                panel.scatter(*point, s=180 if name == "auto" else 45, label=name, **style)
+    grid[0, 0].set_ylabel("gain in mIoU per image")
+    grid[1, 0].set_ylabel("gain in mIoU of dataset")
+    figure.supxlabel("time, in plain fp32 forward passes", fontsize=10)
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside right center")
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="*", default=list(PLANS))
+    parser.add_argument("--methods", nargs="+", help="of the peers; all by default")
+    options = parser.parse_args()
+    for model in options.models:
+        results.update("peers", model, measure(model, options.methods))
+    stored = results.load("peers")
+    models = {name: stored[name] for name in PLANS if name in stored}
+    plot(models).savefig(Path(__file__).parents[1] / "docs" / "gain-against-cost.png", dpi=80)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Measuring time, peak memory and arithmetic, with rival cases interleaved."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import re
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+Case = Callable[[], object]
+
+
+def seconds_of(case: Case) -> float:
+    began = time.perf_counter()
+    case()
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return time.perf_counter() - began
+
+
+def fastest(cases: Mapping[str, Case], rounds: int = 3) -> dict[str, float]:
+    """The best of several rounds, which leaves out the first one's choice of kernels."""
+    times = [{name: seconds_of(case) for name, case in cases.items()} for _ in range(rounds)]
+    return {name: min(each[name] for each in times) for name in cases}
+
+
+def process_megabytes(field: str = "VmRSS") -> float:
+    """On Linux. "VmHWM" is the peak."""
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def release_memory() -> None:
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+def peak_megabytes(case: Case, device: torch.device) -> float:
+    """Beyond what was held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        case()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    release_memory()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = process_megabytes()
+    case()
+    return process_megabytes("VmHWM") - before
+
+
+def operations_of(case: Case) -> int:
+    """Floating-point operations of the convolutions and matrix products."""
+    with FlopCounterMode(display=False) as counter:
+        case()
+    return counter.get_total_flops()
+
+
+def convolution_rate(dtype: torch.dtype, device: torch.device) -> float:
+    """Operations a second on a layer that suits the hardware well."""
+    layout = {"dtype": dtype, "device": device, "memory_format": torch.channels_last}
+    batch = 1 if device.type == "cpu" else 64
+    image, weight = (
+        torch.randn(shape).to(**layout) for shape in ((batch, 512, 48, 64), (512, 512, 3, 3))
+    )
+
+    def case() -> object:
+        return F.conv2d(image, weight, padding=1)
+
+    return operations_of(case) / fastest({"": case}, 10)[""]

@@ -1,0 +1,1 @@
+"""ONNX export of the heads, and of the whole adaptation."""

@@ -1,0 +1,46 @@
+"""Judging a prediction's classes by the prediction alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from sitta_sdk.engine.guard import sketch
+from sitta_sdk.tasks import Task
+
+# Photos of objects show up to about 2.8 classes' worth of area, and street scenes 4 or more.
+_FEW_CLASSES, _MANY_CLASSES = 2.8, 4.0
+_USUAL_CLASS_COUNT = 21
+
+
+def crowding_of(task: Task, logits: Tensor) -> Tensor:
+    """From 0 for a photo of an object to 1 for a scene that shows much of what the model knows."""
+    areas = task.one_hot(sketch(logits)).sum(2)
+    shares = areas / areas.sum().clamp_min(1)
+    classes = (-shares * shares.clamp_min(1e-9).log()).sum().exp()
+    # Five classes are half of a street model's world, but a corner of that of a model of 150.
+    classes = classes / max(1.0, logits.shape[1] / _USUAL_CLASS_COUNT) ** 0.5
+    return ((classes - _FEW_CLASSES) / (_MANY_CLASSES - _FEW_CLASSES)).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Sets back two kinds of class, where classes compete.
+
+    Attributes:
+        unsure: a class that is really there is somewhere nearly as sure as the surest one. In a
+            crowded scene it need not be.
+        swollen: under a shift, the commonest class swallows others.
+    """
+
+    unsure: float = 2.5
+    swollen: float = 1.0
+
+    def __call__(self, task: Task, logits: Tensor, shift: Tensor, crowding: Tensor) -> Tensor:
+        axes, probabilities = tuple(range(2, logits.ndim)), task.probabilities(logits)
+        peaks = probabilities.amax(axes, keepdim=True)
+        sureness = (peaks / (0.8 * peaks.amax())).clamp(0.01, 1)
+        swelling = shift / (shift + 0.25) * probabilities.mean(axes, keepdim=True)
+        handicaps = self.swollen * swelling - self.unsure * (1 - crowding) * sureness.log()
+        return task.handicapped(logits, handicaps)

@@ -1,0 +1,83 @@
+"""Scaled and flipped views of an image, and the weighted mean of what the model sees in them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sitta_sdk.adapters import sizes
+from sitta_sdk.engine.guard import sketch
+from sitta_sdk.engine.scene import Scene
+from sitta_sdk.methods import batch_norm
+
+_SMALLEST_SIDED_CLASS = 0.002
+
+
+@dataclass(frozen=True)
+class View:
+    """A small view cannot see thin structures, so it has no say on detail under `grain` pixels."""
+
+    scale: float = 1.0
+    flip: bool = False
+    grain: int = 1
+
+    def is_possible(self, scene: Scene) -> bool:
+        """False if `max_passes` is spent, or the image is too small to be scaled so."""
+        can_scale = self.scale == 1 or sizes.scaled(scene.size, self.scale) != scene.size
+        return can_scale and scene.passes_left >= 1
+
+    def logits(self, scene: Scene) -> Tensor:
+        """Flipped back, and at the resolution of `scene.raw_source`."""
+        if self == View():
+            return scene.run(scene.image)[0]
+        size = sizes.scaled(scene.size, self.scale)
+        logits, _ = scene.run(scene.image, lambda image: self._flipped(sizes.rescale(image, size)))
+        return sizes.resize(self._flipped(logits), scene.raw_source.shape[2:])
+
+    def _flipped(self, tensor: Tensor) -> Tensor:
+        return tensor.flip(-1) if self.flip else tensor
+
+
+class Vote(NamedTuple):
+    view: View
+    weight: Tensor | float
+    logits: Tensor
+    statistics: batch_norm.Statistics
+
+    def again(self, scene: Scene) -> Vote:
+        """The same vote on the pixels that `scene` shows now."""
+        batch_norm.restore(self.statistics)
+        return self._replace(logits=self.view.logits(scene))
+
+
+def unless_sided(scene: Scene, others: list[Vote], flipped: list[Vote]) -> list[Vote]:
+    """The flipped vote, if there is one, without weight if the model tells left from right.
+
+    A mirror then renames a class, so that it vanishes from where all the other views see it.
+    """
+    if not flipped:
+        return []
+    *masks, mirrored = (scene.task.one_hot(sketch(vote.logits)) for vote in others + flipped)
+    agreed = torch.stack(masks).amin(0)
+    area, kept = agreed.mean(2), (agreed * mirrored).mean(2)
+    is_sided = ((area > _SMALLEST_SIDED_CLASS) & (kept < 0.1 * area)).any()
+    scene.note("dropped the flipped view, which renames a class", when=is_sided)
+    return [vote._replace(weight=vote.weight * (~is_sided).to(area.dtype)) for vote in flipped]
+
+
+def mean_of(scene: Scene, votes: list[Vote]) -> Tensor:
+    """Logits of the mean probabilities, on the scale of the first vote's, which gives the detail.
+
+    Probabilities, since a view that is sure and wrong would outweigh the rest in logits.
+    """
+    task, plain = scene.task, votes[0].logits
+    total = votes[0].weight * task.probabilities(plain)
+    for view, weight, logits, _ in votes[1:]:
+        coarse = [-(-side // view.grain) for side in scene.size]
+        if view.grain > 1:
+            logits = plain + sizes.blurred(logits - plain, coarse)
+        total = total + weight * task.probabilities(logits)
+    return task.logits(total / sum(vote.weight for vote in votes), like=plain)
