@@ -63,15 +63,67 @@ def headline() -> str:
     return markdown(["model", "test set", "mIoU per image", "mIoU of dataset", "harmed"], rows)
 
 
-def speed() -> str:
-    stored = results.load("speed-cpu")
-    textbook, plain = (stored["seconds"][key] for key in ("textbook pl", "plain fp32 forward"))
+def stored(name: str, key: str) -> str:
+    """A table that its script has laid out."""
+    header, *rows = results.load(name)[key]
+    return markdown(header, ([_figure(cell) for cell in row] for row in rows))
+
+
+def _figure(cell: object) -> object:
+    return f"{cell:#.3g}".rstrip(".") if isinstance(cell, float) and cell < 1000 else cell
+
+
+def machine(name: str) -> str:
+    return f"Measured on {results.load(name)['machine']}.\n"
+
+
+def _measured(name: str) -> dict[str, Any]:
+    return {key: value for key, value in results.load(name).items() if key != "machine"}
+
+
+def stress() -> str:
+    return markdown(["case", "outcome"], _measured("stress").items())
+
+
+def ablation() -> str:
+    columns = _measured("ablation")
     rows = [
-        [name, f"{value:.2f}", f"{textbook / value:.2f}×", f"{value / plain:.1f}"]
-        for name, value in stored["seconds"].items()
+        [
+            part,
+            *(
+                "{} / {}, {:.0f}%".format(*_gain(own[part]["gain"], False), own[part]["harmed"])
+                for own in columns.values()
+            ),
+        ]
+        for part in next(iter(columns.values()))
     ]
-    header = ["case", "seconds", "speed against the textbook loop", "in plain forward passes"]
-    return f"{markdown(header, rows)}\nMeasured on {stored['machine']}.\n"
+    return markdown(["without", *columns], rows)
+
+
+def peers() -> str:
+    rows = [
+        [
+            f"{model}: {own['set']}",
+            f"`{name}`",
+            row["settings"],
+            *_gain(row["gain"], False),
+            f"{row['harmed']:.0f}%",
+            f"{row['cost']:.1f}",
+        ]
+        for model, own in _measured("peers").items()
+        for name, row in own.items()
+        if name != "set"
+    ]
+    header = [
+        "sample",
+        "method",
+        "tuned to",
+        "gain per image",
+        "gain of dataset",
+        "harmed",
+        "plain passes",
+    ]
+    return markdown(header, rows)
 
 
 def heads_alone(*heads: str) -> str:
@@ -92,19 +144,20 @@ def heads_alone(*heads: str) -> str:
 
 
 def head_speed() -> str:
-    stored = results.load("heads")
-    rows = [[name, f"{1000 * value:.0f}"] for name, value in stored["seconds"].items()]
-    return f"{markdown(['head', 'milliseconds'], rows)}\nMeasured on {stored['machine']}.\n"
+    seconds = results.load("heads")["seconds"]
+    rows = [[name, f"{1000 * value:.0f}"] for name, value in seconds.items()]
+    return f"{markdown(['head', 'milliseconds'], rows)}\n{machine('heads')}"
 
 
 def study(name: str) -> str:
     result = results.load(f"study-{name}")
     rows = [
         [
-            *(f"`{setup}`", f"{row['lr']:g}" if row["lr"] else "", row["steps"] or ""),
+            *(f"`{setup}`", f"{row['lr']:g}", row["steps"]),
             *(f"{row[key] - before:+.1f}" for key, before in result["source"].items()),
         ]
         for setup, row in result["setups"].items()
+        if row["lr"]
     ]
     return markdown(["setup", "best rate", "steps", "gain per image", "gain of dataset"], rows)
 

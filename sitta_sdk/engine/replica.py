@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from sitta_sdk.adapters.families import unwrapped
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = {bool, int, float, str, type(None)}
+_TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))}
 
 
 def snapshot(model: nn.Module) -> nn.Module:
@@ -70,7 +71,7 @@ class Replica:
             items.update({key: self._copy(item) for key, item in list(items.items())})
             return items
         if kind in (list, tuple):
-            return kind(self._copy(item) for item in value)
+            return kind([item if type(item) in _PLAIN else self._copy(item) for item in value])
         return value.copy() if kind is set else self._rebound(value)
 
     def _copy_module(self, module: nn.Module) -> nn.Module:
@@ -79,8 +80,12 @@ class Replica:
         if isinstance(module, torch.jit.ScriptModule):
             return self._copy_script(module)
         twin = self._copies[id(module)] = object.__new__(type(module))
-        for name, value in list(vars(module).items()):
-            if name in _HOOKS:
+        vars(twin).update(vars(module))
+        for name, value in [item for item in vars(twin).items() if type(item[1]) not in _PLAIN]:
+            # Most of a module's attributes are empty tables of hooks.
+            if name in _TABLES and not value:
+                vars(twin)[name] = value.copy()
+            elif name in _HOOKS:
                 hooks = {key: self._rebound(hook, only="self") for key, hook in value.items()}
                 vars(twin)[name] = OrderedDict(hooks)
             else:

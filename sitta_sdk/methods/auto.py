@@ -29,7 +29,7 @@ class Auto(Method):
     steps_if_needed = 3
     reach = 0.04
 
-    least_shift, least_disagreement = 0.04, 0.08
+    least_shift, least_disagreement = 0.04, 0.1
     # At this shift, an image of few classes gets half the mixing: less may be its content.
     half_mixing_shift = 0.2
     early_mixing, deep_mixing = 1.0, 0.45
@@ -37,6 +37,8 @@ class Auto(Method):
     half_trust_shift = 0.25
     smaller, mirrored, larger = View(0.5, grain=4), View(0.7, flip=True, grain=4), View(1.3)
     smaller_vote, mirrored_vote, larger_vote, source_vote = 1.0, 1.0, 1.0, 2.0
+    # Models without BatchNorm are mostly transformers, whose coarse patches need larger views.
+    plain_views = View(0.7, grain=4), View(1.5, flip=True), View(1.3)
     doubt = Doubt()
 
     @contextlib.contextmanager
@@ -114,16 +116,14 @@ class Auto(Method):
         return [*votes, Vote(View(), weight, scene.raw_source, stored)], crowding
 
     def _plain_votes(self, scene: Scene) -> list[Vote]:
-        def seen(view: View, weight: float) -> list[Vote]:
-            return [Vote(view, weight, view.logits(scene), {})] if view.is_possible(scene) else []
+        def seen(view: View) -> list[Vote]:
+            return [Vote(view, 1.0, view.logits(scene), {})] if view.is_possible(scene) else []
 
-        votes = [
-            Vote(View(), 1.0, scene.raw_source, {}),
-            *seen(self.smaller, self.smaller_vote / 2),
-        ]
+        smaller, mirrored, larger = self.plain_views
+        votes = [Vote(View(), 1.0, scene.raw_source, {}), *seen(smaller)]
         scene.stop_if(len(votes) == 1, "neither statistics nor another scale can be used")
         gap = change(scene.task, sketch(scene.raw_source), sketch(votes[1].logits))
         scene.stop_if(gap < self.least_disagreement, "a smaller view differs by only {:.3f}", gap)
         scene.note("found that a smaller view differs by {:.2f}", gap)
-        votes += unless_sided(scene, votes, seen(self.mirrored, self.mirrored_vote))
-        return votes + seen(self.larger, self.larger_vote)
+        votes += seen(larger)
+        return votes + unless_sided(scene, votes, seen(mirrored))

@@ -88,12 +88,11 @@ def measuring(
         yield
 
 
-def mix(measured: Measured, early: Tensor | float, deep: Tensor | float) -> Tensor:
+def mix(measured: Measured, early: Tensor | float, deep: Tensor | float) -> None:
     """Move a layer's statistics toward the image's, the more the further they are apart.
 
     `early`, from 0 to 1, scales a weight that fades to nothing through the early layers. `deep`
     is the least weight for the mean alone, which tells less of the content than the variance.
-    Returns the weight of the mean.
     """
     layer, trust = measured.layer, measured.shift / (measured.shift + _HALF_WEIGHT_SHIFT)
     weight = trust * (early * _MOST * max(0.0, 1 - measured.depth / EARLY))
@@ -103,7 +102,6 @@ def mix(measured: Measured, early: Tensor | float, deep: Tensor | float) -> Tens
         running_mean=(mean + mean_weight * (measured.mean - mean)).to(mean.dtype),
         running_var=(variance + weight * (measured.variance - variance)).to(variance.dtype),
     )
-    return mean_weight
 
 
 def _symmetric_kl(mean: Tensor, variance: Tensor, mean2: Tensor, variance2: Tensor) -> Tensor:

@@ -31,7 +31,8 @@ class Doubt:
     Attributes:
         unsure: a class that is really there is somewhere nearly as sure as the surest one. In a
             crowded scene it need not be.
-        swollen: under a shift, the commonest class swallows others.
+        swollen: under a shift, the commonest class swallows others, of which a crowded scene has
+            more.
     """
 
     unsure: float = 2.5
@@ -42,5 +43,7 @@ class Doubt:
         peaks = probabilities.amax(axes, keepdim=True)
         sureness = (peaks / (0.8 * peaks.amax())).clamp(0.01, 1)
         swelling = shift / (shift + 0.25) * probabilities.mean(axes, keepdim=True)
-        handicaps = self.swollen * swelling - self.unsure * (1 - crowding) * sureness.log()
+        handicaps = (
+            self.swollen * (1 + crowding) * swelling - self.unsure * (1 - crowding) * sureness.log()
+        )
         return task.handicapped(logits, handicaps)

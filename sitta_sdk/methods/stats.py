@@ -1,4 +1,8 @@
-"""One pass, in which BatchNorm layers take on the image's statistics as far as they are shifted."""
+"""One pass, in which BatchNorm layers take on the image's statistics as far as they are shifted.
+
+A single pass cannot know whether the image is crowded with classes, so it mixes less boldly than
+the default, and leaves the deepest layers alone.
+"""
 
 from __future__ import annotations
 
@@ -10,21 +14,14 @@ from sitta_sdk.engine.scene import Scene
 from sitta_sdk.methods.batch_norm import Measured, batch_norms, measuring, mix
 from sitta_sdk.methods.doubt import Doubt, crowding_of
 
+_EARLY_MIXING, _DEEP_MIXING, _DEEPEST = 0.6, 0.35, 0.75
+
 
 class Statistics(Method):
     name = "stats"
     defaults = {}
     revision = 2
     needs_source = False
-
-    deepest = 0.75
-    mean_weight = 0.3
-    gate = 0.0
-    power = 2
-    early = 1.0
-    doubt = Doubt()
-    first = 0.25
-    deep_gate = 0.0
 
     def check(self, model: nn.Module) -> None:
         if not batch_norms(model):
@@ -34,21 +31,15 @@ class Statistics(Method):
             )
 
     def prepare(self, scene: Scene) -> Tensor:
-        weights, shifts = [], []
+        shifts: list[Tensor] = []
 
-        def handle(measured: Measured) -> None:
-            if measured.depth < self.first or not shifts:
-                shifts.append(measured.shift)
-            s = torch.stack(shifts).mean() ** self.power + 1e-12
-            g = s / (s + self.gate**self.power)
-            h = s / (s + self.deep_gate**self.power)
-            weights.append(mix(measured, g * self.early, h * self.mean_weight))
+        def mend(measured: Measured) -> None:
+            shifts.append(measured.shift)
+            mix(measured, _EARLY_MIXING, _DEEP_MIXING)
 
-        with measuring(batch_norms(scene.model), handle, self.deepest):
+        with measuring(batch_norms(scene.model), mend, _DEEPEST):
             logits, _ = scene.run(scene.image)
-        scene.stop_if(not weights, "the BatchNorm layers see too few pixels to measure")
-        most = torch.stack(weights).amax()
-        scene.note("mixed up to {:.0%} of the image's statistics into BatchNorm layers", most)
-        return self.doubt(
-            scene.task, logits, torch.stack(shifts).mean(), crowding_of(scene.task, logits)
-        )
+        scene.stop_if(not shifts, "the BatchNorm layers see too few pixels to measure")
+        shift = torch.stack(shifts).mean()
+        scene.note("mixed in the image's statistics, at a mean BatchNorm shift of {:.2f}", shift)
+        return Doubt()(scene.task, logits, shift, crowding_of(scene.task, logits))

@@ -26,16 +26,20 @@ class View:
 
     def is_possible(self, scene: Scene) -> bool:
         """False if `max_passes` is spent, or the image is too small to be scaled so."""
-        can_scale = self.scale == 1 or sizes.scaled(scene.size, self.scale) != scene.size
+        can_scale = self.scale == 1 or self._size(scene) != scene.size
         return can_scale and scene.passes_left >= 1
 
     def logits(self, scene: Scene) -> Tensor:
         """Flipped back, and at the resolution of `scene.raw_source`."""
         if self == View():
             return scene.run(scene.image)[0]
-        size = sizes.scaled(scene.size, self.scale)
+        size = self._size(scene)
         logits, _ = scene.run(scene.image, lambda image: self._flipped(sizes.rescale(image, size)))
         return sizes.resize(self._flipped(logits), scene.raw_source.shape[2:])
+
+    def _size(self, scene: Scene) -> tuple[int, ...]:
+        # A volume is scaled less, so that its view costs what an image's would.
+        return sizes.scaled(scene.size, self.scale ** (2 / len(scene.size)))
 
     def _flipped(self, tensor: Tensor) -> Tensor:
         return tensor.flip(-1) if self.flip else tensor
