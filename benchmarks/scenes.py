@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from tqdm import trange
 
 from sitta_sdk import Preprocess, TTASegmenter
+from sitta_sdk.engine.precision import has_native_bf16
 from sitta_sdk.files import atomic
 
 CLASSES = {"vessels": 1, "layers": 12, "mosaic": 40, "streets": 14, "lanes": 8}
@@ -130,7 +131,7 @@ def _train(model: torch.nn.Module, kind: str, iterations: int, crop: int, rate: 
             slice(top, top + crop),
             slice(left, left + crop),
         )
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_native_bf16(images.device)):
             logits = model(images[window].contiguous(memory_format=torch.channels_last)).float()
         if CLASSES[kind] == 1:
             loss = F.binary_cross_entropy_with_logits(logits[:, 0], masks[window].float())

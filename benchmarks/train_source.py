@@ -17,6 +17,8 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 from tqdm import trange
 
+from sitta_sdk.engine.precision import has_native_bf16
+
 CHECKPOINT_EVERY = 100
 VOID = 255
 
@@ -97,7 +99,7 @@ def train(name: str) -> None:
         chosen = torch.randperm(len(pairs))[: recipe.batch]
         crops = [augmented(*pairs[index], recipe) for index in chosen]
         images, masks = (torch.stack(column) for column in zip(*crops, strict=True))
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_native_bf16(images.device)):
             logits = model(images.contiguous(memory_format=torch.channels_last))
         loss = training_loss(logits, masks, class_weights)
         optimiser.zero_grad()

@@ -103,7 +103,7 @@ def test_each_method_exports(method, tmp_path):
         (Awkward, {"method": "ent", "params": "all", "lr": 0.01}),
         (lambda: small_smp(smp.FPN), {"method": "ent", "lr": 0.01, "steps": 2}),
         (segformer, {"method": "ent", "lr": 0.01, "steps": 2}),
-        (lambda: Toy(1, norm=group_norm), {"method": "auto"}),
+        (lambda: Toy(2, norm=group_norm), {"method": "auto", "task": "multilabel"}),
     ],
 )
 def test_other_layers_export(build, options, tmp_path):

@@ -17,8 +17,7 @@ from sitta_sdk.adapters.containers import leaves
 from sitta_sdk.engine.flow import Ending
 from sitta_sdk.engine.recording import RecordedExit, RecordedLoop, Recording
 
-# A blank tensor larger than this is cheaper to make anew than to store.
-_LARGEST_STORED_BLANK = 1024
+_LARGEST_SPARE = 1024
 
 
 @dataclass(eq=False)
@@ -55,7 +54,7 @@ class Program:
     def __init__(self, recording: Recording) -> None:
         self._nodes = list(recording.module.graph.nodes)
         self._loops = [each for each in recording.events if isinstance(each, RecordedLoop)]
-        self._constants = self._folded(recording.module)
+        self._constants, self._unstored = self._folded(recording.module)
         values = self._constants.values()
         self.generators = [value for value in values if isinstance(value, torch.Generator)]
         self.inputs = [node for node in self._nodes if node.op == "placeholder"]
@@ -99,7 +98,7 @@ class Program:
             if (has_begun and _is_random(node)) or varying.intersection(node.all_input_nodes):
                 varying.add(node)
         # What is the same in every step is computed once, before the first.
-        needed = self._missing(states.after_step)
+        needed = [node for node in self._missing(states.after_step) if node not in self._unstored]
         steady = [node for node in needed if node not in varying and not _is_tuple(node)]
         entry = self._stage(states.before_step, unseen=steady)
         body = self._stage(states.after_step, is_shared=False)
@@ -131,10 +130,14 @@ class Program:
                 waiting += [*node.all_input_nodes, *(node.users if _is_tuple(node) else ())]
         return [node for node in self._nodes if node in found]
 
-    def _folded(self, module: fx.GraphModule) -> dict[fx.Node, Any]:
-        """The values that depend on no image, such as the casts of the weights."""
+    def _folded(self, module: fx.GraphModule) -> tuple[dict[fx.Node, Any], set[fx.Node]]:
+        """The values that depend on no image, such as the casts of the weights.
+
+        The second part is those left for each stage to make, where a runtime can fold them itself.
+        """
         states = {node for loop in self._loops for node in (*loop.before_step, *loop.after_loop)}
         values: dict[fx.Node, Any] = {}
+        unstored: set[fx.Node] = set()
         for node in self._nodes:
             if node.op == "get_attr":
                 value = getattr(module, str(node.target))
@@ -144,14 +147,11 @@ class Program:
             )
             if callable(node.target) and not varies:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                value = node.target(*args, **kwargs)
-                if not _is_large_blank(node, value):
-                    values[node] = value
-        return {
-            node: value
-            for node, value in values.items()
-            if any(user not in values for user in node.users)
-        }
+                value = values[node] = node.target(*args, **kwargs)
+                if _is_cheaper_to_make(node, value) or unstored.intersection(node.all_input_nodes):
+                    unstored.add(node)
+        stored = values.keys() - unstored
+        return {node: values[node] for node in stored if node.users.keys() - stored}, unstored
 
 
 def _is_tuple(node: fx.Node) -> bool:
@@ -164,6 +164,7 @@ def _is_random(node: fx.Node) -> bool:
     return is_tagged and "attention" not in str(node.target)
 
 
-def _is_large_blank(node: fx.Node, value: Any) -> bool:
-    makes_blank = any(word in str(node.target) for word in ("full", "zeros", "ones", "expand"))
-    return makes_blank and value.numel() > _LARGEST_STORED_BLANK
+def _is_cheaper_to_make(node: fx.Node, value: Any) -> bool:
+    """Than to store: a large blank tensor, or a mirrored copy of a weight."""
+    words = ("full", "zeros", "ones", "expand", "flip")
+    return any(word in str(node.target) for word in words) and value.numel() > _LARGEST_SPARE

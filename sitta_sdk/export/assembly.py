@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import fx
 
 from sitta_sdk.engine.program import Exit, Loop, Program, Stage
+from sitta_sdk.export.decompositions import with_whole_resizes
 from sitta_sdk.export.graphs import OPSET, translated
 
 Nodes = list[onnx.NodeProto]
@@ -41,7 +42,7 @@ class Assembly:
         """Add another graph to `nodes`, and return the names of its outputs."""
         graph = onnx.compose.add_prefix_graph(model.graph, f"{self._fresh()}/", inplace=True)
         outer = dict(zip((each.name for each in graph.input), inputs, strict=True))
-        outer |= {weight.name: self._stored(weight) for weight in list(graph.initializer)}
+        outer |= {weight.name: self._weight(nodes, weight) for weight in graph.initializer}
         _rename_inputs(graph, outer)
         nodes += graph.node
         return [outer.get(each.name, each.name) for each in graph.output]
@@ -137,7 +138,7 @@ class Assembly:
         ]
         module = self._program.module(Stage(stage.nodes, stage.inputs, wanted))
         inputs = [(carried or {}).get(node, _name(node)) for node in stage.inputs]
-        return self.inline(nodes, translated(module, examples), inputs)
+        return self.inline(nodes, translated(with_whole_resizes(module), examples), inputs)
 
     def _subgraph(
         self, nodes: Nodes, inputs: list[Any], outputs: list[str], kinds: Sequence[int]
@@ -157,11 +158,20 @@ class Assembly:
         return self._constant(STATUSES.index(status))
 
     def _constant(self, value: int | bool) -> str:
-        dtype = bool if isinstance(value, bool) else np.int64
-        return self._stored(numpy_helper.from_array(np.array(value, dtype)))
+        return self._stored(np.array(value, bool if isinstance(value, bool) else np.int64))
 
-    def _stored(self, weight: TensorProto) -> str:
+    def _weight(self, nodes: Nodes, weight: TensorProto) -> str:
+        """onnxruntime takes its fast convolutions only for kernels of the same subgraph.
+
+        So a kernel is stored flat, and loading folds each reshape into such a constant.
+        """
         array = numpy_helper.to_array(weight)
+        if array.ndim != 4:
+            return self._stored(array)
+        shape = np.array(array.shape, np.int64)
+        return self._add(nodes, "Reshape", self._stored(array.ravel()), self._stored(shape))
+
+    def _stored(self, array: np.ndarray) -> str:
         content = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes())
         name = f"weight/{content.hexdigest()[:20]}"
         if name not in self._weights:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch._decomp import decomposition_table
 from torch.nn import functional as F
 
@@ -43,7 +43,15 @@ def _convolution(
 
     def of_image() -> Tensor:
         if transposed:
-            return crop(convolve(gradient, weight, stride, dilation), image.shape[2:])
+            return crop(convolve(gradient, weight, stride, dilation), image.shape[2:]).contiguous()
+        margins = [d * (k - 1) - p for k, p, d in zip(kernel, padding, dilation, strict=True)]
+        if set(stride) == {1} and min(margins) >= 0:
+            # onnxruntime has far faster kernels for a plain convolution.
+            mirrored = weight.flip(*range(2, weight.ndim)).unflatten(0, (groups, -1))
+            mirrored = mirrored.transpose(1, 2).flatten(0, 1)
+            return aten.convolution(
+                gradient, mirrored, None, stride, margins, dilation, False, [0] * axes, groups
+            )
         rows = zip(image.shape[2:], kernel, stride, padding, dilation, strict=True)
         unreached = [(side + 2 * p - d * (k - 1) - 1) % s for side, k, s, p, d in rows]
         return convolve(gradient, weight, stride, dilation, unreached)
@@ -52,9 +60,8 @@ def _convolution(
         # Channels become the batch, and the smaller map becomes the kernel.
         large, small = (gradient, image) if transposed else (image, gradient)
         large = large.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
-        return crop(convolve(large, small.transpose(0, 1), dilation, stride), kernel).transpose(
-            0, 1
-        )
+        swapped = crop(convolve(large, small.transpose(0, 1), dilation, stride), kernel)
+        return swapped.transpose(0, 1).contiguous()
 
     def of_bias() -> Tensor:
         return gradient.sum((0, *range(2, gradient.ndim)))
@@ -161,6 +168,29 @@ def _over_all_axes(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     )
 
 
+def _softmax(logits: Tensor, axis: int, _: bool) -> Tensor:
+    """Along a leading axis, onnxruntime's own is several times slower."""
+    if axis % logits.ndim == logits.ndim - 1:
+        return NotImplemented
+    powers = (logits - logits.amax(axis, keepdim=True)).exp()
+    return powers / powers.sum(axis, keepdim=True)
+
+
+def with_whole_resizes(module: fx.GraphModule) -> fx.GraphModule:
+    """The exporter keeps one overload of each resize whole, and turns the others into gathers."""
+    for operator in (aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten.upsample_nearest2d):
+        for node in module.graph.find_nodes(op="call_function", target=operator.default):
+            image, size, *rest = node.args
+            corners = [each for each in rest if isinstance(each, bool)]
+            scales = [each for each in rest if isinstance(each, float)] or None
+            node.target, node.args = (
+                operator.vec,
+                (image, None if scales else size, *corners, scales),
+            )
+    module.recompile()
+    return module
+
+
 def _each(values: Sizes, axes: int) -> list[int]:
     return list(values) * axes if len(values) == 1 else list(values)
 
@@ -171,6 +201,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     if "backward" in str(operator)
 } | {
     aten.clamp.default: _clamp,
+    aten._softmax.default: _softmax,
     aten.amax.default: _over_all_axes(torch.amax),
     aten.amin.default: _over_all_axes(torch.amin),
     aten.convolution_backward.default: _convolution,

@@ -14,6 +14,7 @@ import onnx_ir
 import onnxruntime
 import torch
 from onnx_ir.passes import common as passes
+from onnxscript.optimizer import fold_constants
 from torch import Tensor, nn
 
 from sitta_sdk.files import PathLike, atomic
@@ -28,9 +29,12 @@ def translated(module: nn.Module, inputs: Sequence[Tensor], **options: Any) -> o
     """`options` are those of `torch.onnx.export`."""
     try:
         with _quiet(), torch.no_grad():
-            program = torch.onnx.export(
-                module, tuple(inputs), opset_version=OPSET, dynamo=True, verbose=False, **options
-            )
+            options |= {"opset_version": OPSET, "optimize": False, "verbose": False}
+            program = torch.onnx.export(module, tuple(inputs), dynamo=True, **options)
+            assert program is not None
+            # The whole optimiser would fold BatchNorm into a second copy of the weights.
+            fold_constants(program.model)
+            passes.RemoveUnusedNodesPass()(program.model)
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException | None = error
         while cause and not (found := _UNTRANSLATED.search(str(cause))):
@@ -41,7 +45,6 @@ def translated(module: nn.Module, inputs: Sequence[Tensor], **options: Any) -> o
                 'it; if it is a gradient, a method without steps such as "auto" does without it.'
             ) from error
         raise
-    assert program is not None
     return program.model_proto
 
 
@@ -51,8 +54,9 @@ def write_checked(
     """Write the file, only if it is valid and `check` raises nothing."""
     graph = onnx_ir.from_proto(model)
     # The metadata holds stack traces, and so paths of this machine.
-    for tidy in (passes.ClearMetadataAndDocStringPass(), passes.RemoveUnusedNodesPass()):
-        tidy(graph)
+    passes.ClearMetadataAndDocStringPass()(graph)
+    passes.IdentityEliminationPass()(graph)
+    passes.RemoveUnusedNodesPass()(graph)
     for value in onnx_ir.convenience.create_value_mapping(graph.graph).values():
         value.metadata_props.clear()
     model = onnx_ir.to_proto(graph)
