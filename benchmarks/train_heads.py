@@ -23,8 +23,8 @@ WORK = source_models.CACHE / "heads"
 CAMVID = {"attack_steps": 2, "corruptions": 4, "folder": WORK / "camvid"}
 
 
-def universal_masks(with_streets: bool) -> list[list[StoredMask]]:
-    """From two models of VOC and COCO photos, and three or five of generated scenes."""
+def universal_masks() -> list[list[StoredMask]]:
+    """From five models: two of VOC and COCO photos, and three of generated scenes."""
     photos = splits.source("voc")
     sources = [
         (source_models.load("voc-cnn"), splits.thinned(photos, 200), Degrading(2, 3)),
@@ -33,9 +33,6 @@ def universal_masks(with_streets: bool) -> list[list[StoredMask]]:
     for kind, count in (("vessels", 130), ("layers", 150), ("mosaic", 80)):
         unseen = [scenes.scene(kind, 1000 + seed) for seed in range(count)]
         sources.append((scenes.segmenter(kind), unseen, Degrading(2, 3)))
-    for kind, first in (("streets", 1000), ("lanes", 2000)) if with_streets else ():
-        unseen = [scenes.scene(kind, first + seed) for seed in range(200)]
-        sources.append((scenes.segmenter(kind), unseen, Degrading(0, 5)))
     return [
         masks
         for segmenter, images, how in sources
@@ -44,7 +41,7 @@ def universal_masks(with_streets: bool) -> list[list[StoredMask]]:
 
 
 def universal(kind: type[Head], schedule: Schedule) -> Head:
-    masks = universal_masks(with_streets=kind is IoUEstimator)
+    masks = universal_masks()
     torch.manual_seed(0)
     head = kind(None)
     print(fit(head, masks, WORK / "universal", schedule))
@@ -61,7 +58,7 @@ HEADS = {
         MaskRefiner, Schedule(epochs=2, batch_size=4, lr=2e-3, crop=(256, 256), validation=0.04)
     ),
     "diou-universal": lambda: universal(
-        IoUEstimator, Schedule(epochs=4, batch_size=4, lr=2e-3, crop=None, validation=0.04)
+        IoUEstimator, Schedule(epochs=3, batch_size=4, lr=2e-3, crop=(256, 256), validation=0.04)
     ),
     "refiner-camvid": lambda: train_refiner(
         source_models.load("camvid"),

@@ -51,12 +51,3 @@ class IoUEstimator(Head):
         """What "diou" minimises, for each image."""
         estimate = self._run(probabilities)
         return 1 - estimate if self.config["target"] == "miou" else estimate
-
-    def _added_since(self, version: int) -> dict[str, Tensor]:
-        if version >= 2 or self.classes:
-            return {}
-        # Format 1 held no class for overlooked.
-        added = {name: value for name, value in self.state_dict().items() if "overlooked" in name}
-        added["network.overlooked.2.weight"].zero_()
-        added["network.overlooked.2.bias"].fill_(-30)
-        return added

@@ -133,17 +133,8 @@ class UniversalRefiner(nn.Module):
         return logits - is_binary * (1 - probabilities[:, :1] + _FLOOR).log()
 
 
-class Estimate(NamedTuple):
-    """The mIoU (B,), and for each slot (B, K) its IoU and the logit that it was overlooked."""
-
-    miou: Tensor
-    ious: Tensor
-    overlooked: Tensor
-    slots: Slots
-
-
 class UniversalEstimator(nn.Module):
-    """Estimates each predicted class's IoU and which classes were missed, then averages."""
+    """Estimates each predicted class's IoU and how many classes were missed, then averages."""
 
     widths = (16, 16, 32, 48)
     slots = 16
@@ -155,14 +146,13 @@ class UniversalEstimator(nn.Module):
         inputs = _FEATURES + sum(self.widths) + 2 * self.widths[-1]
         self.describe = nn.Sequential(nn.Linear(inputs, 96), nn.ReLU())
         self.iou = nn.Sequential(nn.Linear(2 * 96, 64), nn.ReLU(), nn.Linear(64, 1))
-        self.overlooked = nn.Sequential(nn.Linear(2 * 96, 64), nn.ReLU(), nn.Linear(64, 1))
-        # For the classes that have no slot.
         self.missed = nn.Linear(96, 1)
 
     def forward(self, probabilities: Tensor) -> Tensor:
-        return self.with_classes(probabilities).miou
+        return self.with_classes(probabilities)[0]
 
-    def with_classes(self, probabilities: Tensor) -> Estimate:
+    def with_classes(self, probabilities: Tensor) -> tuple[Tensor, Tensor, Slots]:
+        """The mIoU (B,), the IoU of each slot (B, K), and the slots."""
         slots = slots_of(probabilities, self.slots)
         levels, where = self.encoder(slots), slots.features[:, 1:2] + _FLOOR**2
         parts = [_summary(levels[-1])]
@@ -174,9 +164,7 @@ class UniversalEstimator(nn.Module):
 
         weights = slots.presence * slots.used
         scene = (own * weights[..., None]).sum(1) / (weights.sum(1, keepdim=True) + 0.1)
-        both = torch.cat([own, scene[:, None].expand_as(own)], dim=2)
-        ious = self.iou(both)[..., 0].to(weights.dtype).sigmoid()
-        overlooked = self.overlooked(both)[..., 0].to(weights.dtype)
-        counted = weights + (slots.used - weights) * overlooked.sigmoid()
-        classes = counted.sum(1) + F.softplus(self.missed(scene)[:, 0].to(weights.dtype) - 2)
-        return Estimate((ious * weights).sum(1) / classes, ious, overlooked, slots)
+        ious = self.iou(torch.cat([own, scene[:, None].expand_as(own)], dim=2))[..., 0]
+        ious, missed = ious.to(weights.dtype).sigmoid(), self.missed(scene)[:, 0]
+        classes = weights.sum(1) + F.softplus(missed.to(weights.dtype) - 2)
+        return (ious * weights).sum(1) / classes, ious, slots
