@@ -15,6 +15,7 @@ from sitta_sdk.methods.doubt import Doubt
 
 WITHOUT: dict[str, dict[str, Any]] = {
     "nothing": {},
+    "the exit for few classes": {"content_shift": 0.0},
     "any statistics": {"early_mixing": 0.0, "deep_mixing": 0.0},
     "the deep means": {"deep_mixing": 0.0},
     "the smaller view's vote": {"smaller_vote": 0.0},

@@ -1,6 +1,7 @@
 """The default against methods that are tuned for each model: python benchmarks/peers.py
 
-Each peer gets a search on the tuning split. Then all run on one sample of the shifted test set.
+The paper's methods get the best settings of the model's study, and the other peers a search on the
+tuning split. Then all run on one sample of the shifted test set.
 """
 
 from __future__ import annotations
@@ -16,9 +17,9 @@ import splits
 from baselines import FlipAndScale, SelfAdaptation
 from matplotlib.figure import Figure
 from stages import PAPER_METHODS
+from timing import counting_operations
 
-from sitta_sdk import TTASegmenter, compare, tune
-from sitta_sdk.evaluation.trials import search_space
+from sitta_sdk import TTASegmenter, evaluate, tune
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,15 @@ class Plan:
 
 _DECODER = ("decoder", "segmentation_head")
 PLANS = {
-    "camvid": Plan("CamVid-C", 40, ("encoder.model.layer[34]", *_DECODER)),
+    "camvid": Plan("CamVid-C", 24, ("encoder.model.layer[34]", *_DECODER)),
     "retina": Plan("CHASE_DB1", 6, _DECODER),
-    "voc-cnn": Plan("VOC-C", 30, ("encoder.model.blocks.[3-6]", *_DECODER)),
-    "voc-dino": Plan("VOC-C", 20, ("encoder.encoder.layer.[6-9]", "*.layer.1[01]", "head")),
+    "voc-cnn": Plan("VOC-C", 24, ("encoder.model.blocks.[3-6]", *_DECODER)),
+    "voc-dino": Plan("VOC-C", 12, ("encoder.encoder.layer.[6-9]", "*.layer.1[01]", "head")),
 }
 TUNING_IMAGES, TUNING_CROP = 16, 192
 
 
-def candidates(model: str, base: TTASegmenter) -> dict[str, list[dict[str, Any]]]:
+def candidates(model: str) -> dict[str, list[dict[str, Any]]]:
     shares = (0.0,) if model == "voc-dino" else (0.02, 0.1, 0.2)
     found = {
         "self-adaptation": [
@@ -54,16 +55,14 @@ def candidates(model: str, base: TTASegmenter) -> dict[str, list[dict[str, Any]]
         ],
     }
     heads = {"ref": f"refiner-{model}", "diou": f"diou-{model}"}
+    studies = (results.load(f"study-{model}-{size}") for size in ("full", "medium", "quick"))
+    best_first = next(filter(None, studies))["setups"]
     for method in PAPER_METHODS:
         head = source_models.HUB / heads.get(method, "none")
         own = {"head": head} if head.exists() else {}
-        # The study has searched the whole grid on more images, where it was run at that size.
-        studied = results.load(f"study-{model}-medium").get("setups", {})
-        space = [each | own for each in search_space(base, [method])]
-        if name := next((name for name in studied if name.split()[0] == method), None):
-            best = dict(zip(("method", "params", "loss"), name.split(), strict=False))
-            space = [best | own | {key: studied[name][key] for key in ("lr", "steps")}]
-        found[method] = space
+        name = next(name for name in best_first if name.split()[0] == method)
+        best = dict(zip(("method", "params", "loss"), name.split(), strict=False))
+        found[method] = [best | own | {key: best_first[name][key] for key in ("lr", "steps")}]
     return found
 
 
@@ -80,32 +79,28 @@ def tuned(model: str, base: TTASegmenter, space: list[dict[str, Any]]) -> dict[s
     return {name: options[name] for name in space[0]}
 
 
-def measure(model: str, methods: list[str] | None) -> dict[str, Any]:
+def measure(model: str) -> dict[str, Any]:
     plan, base = PLANS[model], source_models.load(model, "none")
     unguarded = base.with_options(guard=False)
-    chosen = {
-        name: tuned(model, unguarded, space)
-        for name, space in candidates(model, unguarded).items()
-        if name in (methods or [name])
-    }
+    chosen = {name: tuned(model, unguarded, space) for name, space in candidates(model).items()}
     segmenters = {name: unguarded.with_options(**options) for name, options in chosen.items()}
     own = ["none", "auto"] + ["stats"] * (model != "voc-dino")
     segmenters |= {name: base.with_options(method=name) for name in own}
     test = splits.tests(source_models.RECIPES[model].benchmark)[plan.test_set]
-    comparison = compare(segmenters, splits.thinned(test, plan.images))
-    print(comparison)
-    return {
-        name: {
-            "settings": ", ".join(
-                f"{key}={value}" for key, value in _shown(chosen.get(name, {})).items()
-            ),
-            "gain": each.gain,
-            "harmed": each.harmed,
-            "cost": each.seconds / comparison["none"].seconds,
+    sample, rows, operations = list(splits.thinned(test, plan.images)), {}, {}
+    for name, segmenter in segmenters.items():
+        with counting_operations() as counter:
+            evaluation = evaluate(segmenter, sample)
+        operations[name] = counter.get_total_flops()
+        shown = _shown(chosen.get(name, {}))
+        rows[name] = {
+            "settings": ", ".join(f"{key}={value}" for key, value in shown.items()),
+            "gain": evaluation.gain,
+            "harmed": evaluation.harmed,
         }
-        for name, each in comparison.evaluations.items()
-        if name != "none"
-    } | {"set": f"{plan.test_set}, {comparison['none'].images} images"}
+    plain = operations.pop("none")
+    rows = {name: rows[name] | {"cost": count / plain} for name, count in operations.items()}
+    return rows | {"set": f"{plan.test_set}, {len(sample)} images"}
 
 
 def _shown(options: dict[str, Any]) -> dict[str, Any]:
@@ -136,7 +131,7 @@ def plot(models: dict[str, Any]) -> Figure:
                 panel.scatter(*point, s=180 if name == "auto" else 45, label=name, **style)
     grid[0, 0].set_ylabel("gain in mIoU per image")
     grid[1, 0].set_ylabel("gain in mIoU of dataset")
-    figure.supxlabel("time, in plain fp32 forward passes", fontsize=10)
+    figure.supxlabel("arithmetic, in plain forward passes", fontsize=10)
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside right center")
     return figure
 
@@ -144,10 +139,8 @@ def plot(models: dict[str, Any]) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", default=list(PLANS))
-    parser.add_argument("--methods", nargs="+", help="of the peers; all by default")
-    options = parser.parse_args()
-    for model in options.models:
-        results.update("peers", model, measure(model, options.methods))
+    for model in parser.parse_args().models:
+        results.update("peers", model, measure(model))
     stored = results.load("peers")
     models = {name: stored[name] for name in PLANS if name in stored}
     plot(models).savefig(Path(__file__).parents[1] / "docs" / "gain-against-cost.png", dpi=80)

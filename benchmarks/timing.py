@@ -54,9 +54,13 @@ def peak_megabytes(case: Case, device: torch.device) -> float:
     return process_megabytes("VmHWM") - before
 
 
+def counting_operations() -> FlopCounterMode:
+    """Counts the floating-point operations of the convolutions and matrix products."""
+    return FlopCounterMode(display=False)
+
+
 def operations_of(case: Case) -> int:
-    """Floating-point operations of the convolutions and matrix products."""
-    with FlopCounterMode(display=False) as counter:
+    with counting_operations() as counter:
         case()
     return counter.get_total_flops()
 

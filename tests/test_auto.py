@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributions import Normal, kl_divergence
-from toys import Toy, calibrated, group_norm, images
+from toys import Toy, calibrated, group_norm, images, sparse_scene
 
 from sitta_sdk import TTASegmenter
 from sitta_sdk.methods import batch_norm
@@ -62,6 +62,18 @@ def test_auto_spends_one_pass_on_an_image_without_shift():
             model(image)
     (report,) = TTASegmenter(model).adapt(image).reports
     assert (report.status, report.passes) == ("unchanged", 1) and "shift" in report.reason
+
+
+def test_a_small_shift_of_an_image_with_few_classes_gets_doubt_alone():
+    model, image = sparse_scene()
+    result = TTASegmenter(model).adapt(torch.cat([image, 0.2 * image]))
+    assert [(each.status, each.passes) for each in result.reports] == [
+        ("adapted", n) for n in (1, 5)
+    ]
+    handicaps = (result.source.logits - result.logits)[0].flatten(1)
+    assert handicaps.max() > 1 and handicaps.std(1).max() < 1e-4
+    for options in ({"steps": 2}, {"tile": (64, 62)}):
+        assert TTASegmenter(model, **options).adapt(image).reports[0].status == "unchanged"
 
 
 def test_auto_stops_without_batch_norm_when_a_smaller_view_agrees():

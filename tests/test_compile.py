@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from families import FAMILIES
-from toys import Toy, calibrated, images
+from toys import Toy, images, sparse_scene
 
 from sitta_sdk import TTASegmenter
 from sitta_sdk.engine.compiled import MOST_PROGRAMS
@@ -59,13 +59,11 @@ def test_the_output_keeps_its_form(recorded_only, family, method):
 
 
 def test_the_early_exit_is_decided_for_each_image(recorded_only):
-    usual = 0.7 * images(8, size=(64, 64), seed=9) + 0.5
-    model = calibrated(Toy)
-    with torch.no_grad():
-        model.body[1].running_mean.copy_(model.body[0](usual[:1]).mean((0, 2, 3)))
-        model.body[1].running_var.copy_(model.body[0](usual[:1]).var((0, 2, 3)))
-    reports = pair(model, "auto")[1].adapt(torch.cat([usual[:1], 0.2 * usual[:1]])).reports
-    assert [(each.status, each.passes) for each in reports] == [("unchanged", 1), ("adapted", 5)]
+    model, image = sparse_scene()
+    eager, compiled = pair(model, "auto")
+    batch = torch.cat([image / 0.85, image, 0.2 * image])
+    assert_alike(found := compiled.adapt(batch), eager.adapt(batch))
+    assert [each.passes for each in found.reports] == [1, 1, 5]
 
 
 def test_the_snapshot_is_renewed_only_through_the_wrapper(recorded_only):

@@ -13,7 +13,7 @@ import torch
 from families import segformer, small_smp
 from torch import nn
 from torch.nn import functional as F
-from toys import Toy, calibrated, group_norm, images, photo, wrapped
+from toys import Toy, calibrated, group_norm, images, photo, sparse_scene, wrapped
 
 from sitta_sdk import IoUEstimator, MaskRefiner, Preprocess, TTASegmenter
 from sitta_sdk.export import graphs
@@ -108,6 +108,16 @@ def test_each_method_exports(method, tmp_path):
 )
 def test_other_layers_export(build, options, tmp_path):
     assert_adapts_alike(TTASegmenter(calibrated(build), **options), tmp_path / "a.onnx", (64, 64))
+
+
+def test_each_exit_of_the_default_is_taken_in_the_graph(tmp_path):
+    model, image = sparse_scene()
+    segmenter = TTASegmenter(model, precision="fp32")
+    segmenter.export_onnx(path := tmp_path / "a.onnx", image)
+    for contrast, status in ((1 / 0.85, 1), (1, 0), (0.2, 0)):
+        found, expected = run(path, image=contrast * image), segmenter(contrast * image)
+        assert found["status"] == status
+        torch.testing.assert_close(found["logits"], expected, atol=1e-2, rtol=0)
 
 
 def test_steps_run_in_a_loop_under_the_guard(tmp_path):

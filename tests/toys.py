@@ -60,6 +60,16 @@ def calibrated(build, channels=3, size=(64, 64)):
     return model.eval()
 
 
+def sparse_scene():
+    """A model, and an image that shows few of its classes and shifts its statistics a little."""
+    model, image = Toy(21), 0.7 * images(size=(64, 64), seed=9) + 0.5
+    with torch.no_grad():
+        model.head.bias[:2] += 12
+        for _ in range(80):
+            model.train()(image)
+    return model.eval(), 0.85 * image
+
+
 def wrapped(method="pl", model=None, **options):
     """A wrapper that takes photos."""
     preprocess = Preprocess(mean=0.5, std=0.1)

@@ -128,7 +128,7 @@ class Adaptation:
         precision.convert(self.job.model, replica, adapted)
         scene = self.scene = Scene(replica.module, self.source, self.settings, precision, self.flow)
         scene.kept |= kept
-        scene.keep_source_if = self._keep_source_if
+        scene.end_if = self._answer_if
         try:
             with torch.no_grad():
                 logits = method.prepare(scene)
@@ -144,10 +144,10 @@ class Adaptation:
                 with torch.no_grad():
                     logits, _ = scene.run(scene.image)
             self._keep_source_if(is_spoilt(logits), BAD_SCORES, fault="diverged")
-            return self._adapted(scene, logits)
+            return self._adapted(scene, logits, scene.notes or [Note("prepared")])
         finally:
             # The two hold each other, which would keep the image's tensors until a collection.
-            del scene.keep_source_if
+            del scene.end_if
 
     def _descend(self, scene: Scene, vector: ParameterVector, steps: int) -> Tensor:
         job, image = self.job, scene.image
@@ -211,7 +211,14 @@ class Adaptation:
 
         self.flow.end_if(condition, ending)
 
-    def _adapted(self, scene: Scene, logits: Tensor) -> Ending:
+    def _answer_if(self, condition: Tensor | bool, logits: Tensor | None, note: Note) -> None:
+        scene = self.scene
+        if scene is None or logits is None or self.settings.steps or self.job.wants == "model":
+            self._keep_source_if(condition, note.text, *note.values)
+        else:
+            self.flow.end_if(condition, lambda: self._adapted(scene, logits, [note]))
+
+    def _adapted(self, scene: Scene, logits: Tensor, notes: list[Note]) -> Ending:
         source, output = self.source, None
         if self.job.wants == "output" and self._is_writable:
             output = source.reading.reader.write(source.container, logits)
@@ -219,7 +226,7 @@ class Adaptation:
             output = map_tensors(
                 lambda new, old: new.to(old.dtype).contiguous(), scene.last_output, source.container
             )
-        return self._ending(source, "adapted", scene.notes or [Note("prepared")], logits, output)
+        return self._ending(source, "adapted", notes, logits, output)
 
     def _ending(
         self,

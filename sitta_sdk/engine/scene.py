@@ -34,7 +34,7 @@ class Scene:
         kept: whatever `prepare` wants `loss` to have.
     """
 
-    keep_source_if: Callable[..., None]
+    end_if: Callable[..., None]
 
     def __init__(
         self, model: nn.Module, source: Source, settings: Settings, precision: Precision, flow: Flow
@@ -127,9 +127,14 @@ class Scene:
         """Say in the report what `prepare` did. `values`, tensors too, are formatted in later."""
         self.notes.append(Note(text, values, when))
 
-    def stop_if(self, condition: Tensor | bool, text: str, *values: Any) -> None:
-        """Leave the image unchanged, for this reason."""
-        self.keep_source_if(condition, text, *values)
+    def stop_if(
+        self, condition: Tensor | bool, text: str, *values: Any, answer: Tensor | None = None
+    ) -> None:
+        """Leave the image unchanged, for this reason, or end with the logits `answer`.
+
+        Where steps or tiles need an adapted model, which logits are not, it stays unchanged.
+        """
+        self.end_if(condition, answer, Note(text, values))
 
     def may(self, condition: Tensor) -> bool:
         """Whether to do work that changes nothing unless `condition` holds.

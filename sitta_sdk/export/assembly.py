@@ -56,7 +56,7 @@ class Assembly:
         return helper.make_model_gen_version(graph, opset_imports=opsets, producer_name="sitta-sdk")
 
     def _parts(self, nodes: Nodes, parts: Sequence[Exit | Loop], put_off: list[Exit]) -> list[str]:
-        """All exits answer with the source's logits. Those that save no work share one branch."""
+        """The exits that save no work all answer with the source's logits, and share a branch."""
         has_stepped = False
         for index, part in enumerate(parts):
             if isinstance(part, Loop):

@@ -18,7 +18,7 @@ from sitta_sdk.engine.guard import change, sketch
 from sitta_sdk.engine.method import Method
 from sitta_sdk.engine.scene import Scene
 from sitta_sdk.methods import batch_norm
-from sitta_sdk.methods.doubt import Doubt, crowding_of
+from sitta_sdk.methods.doubt import Doubt, absent_share, crowding_of
 from sitta_sdk.methods.votes import View, Vote, mean_of, unless_sided
 
 
@@ -30,6 +30,8 @@ class Auto(Method):
     reach = 0.04
 
     least_shift, least_disagreement = 0.04, 0.1
+    # Showing few of a model's classes alone shifts nine in ten clean photos by up to this.
+    content_shift = 0.3
     # At this shift, an image of few classes gets half the mixing: less may be its content.
     half_mixing_shift = 0.2
     early_mixing, deep_mixing = 1.0, 0.45
@@ -49,14 +51,14 @@ class Auto(Method):
             yield
 
     def prepare(self, scene: Scene) -> Tensor | None:
+        crowding = crowding_of(scene.task, scene.raw_source)
         if scene.kept["shifts"]:
             shift = torch.stack(scene.kept["shifts"]).mean()
-            scene.stop_if(shift < self.least_shift, "the BatchNorm shift is only {:.3f}", shift)
+            self._stop_unless_shifted(scene, shift, crowding)
             scene.note("found a BatchNorm shift of {:.2f}", shift)
-            votes, crowding = self._mended_votes(scene, shift)
+            votes, crowding = self._mended_votes(scene, shift, crowding)
         else:
-            votes, crowding = self._plain_votes(scene), crowding_of(scene.task, scene.raw_source)
-            shift = torch.zeros_like(crowding)
+            votes, shift = self._plain_votes(scene), torch.zeros_like(crowding)
         scene.note("averaged {} predictions", len(votes))
         scene.kept["votes"] = votes
         logits = self.doubt(scene.task, mean_of(scene, votes), shift, crowding)
@@ -74,11 +76,20 @@ class Auto(Method):
             return super().on_tile(scene)
         return mean_of(scene, [vote.again(scene) for vote in scene.kept["votes"]])
 
-    def _mended_votes(self, scene: Scene, shift: Tensor) -> tuple[list[Vote], Tensor]:
-        layers, crowding = (
-            batch_norm.batch_norms(scene.model),
-            crowding_of(scene.task, scene.raw_source),
-        )
+    def _stop_unless_shifted(self, scene: Scene, shift: Tensor, crowding: Tensor) -> None:
+        scene.stop_if(shift < self.least_shift, "the BatchNorm shift is only {:.3f}", shift)
+        task, source = scene.task, scene.raw_source
+        content = self.content_shift * absent_share(task, source) * (1 - crowding)
+        if scene.may(is_content := shift < self.least_shift + content):
+            doubted = self.doubt(task, source, torch.zeros_like(shift), crowding)
+            reason = "took a BatchNorm shift of {:.2f} for the content of an image with few classes"
+            # Where classes do not compete, doubt changes nothing.
+            scene.stop_if(is_content, reason, shift, answer=None if doubted is source else doubted)
+
+    def _mended_votes(
+        self, scene: Scene, shift: Tensor, crowding: Tensor
+    ) -> tuple[list[Vote], Tensor]:
+        layers = batch_norm.batch_norms(scene.model)
         stored = batch_norm.statistics_of(layers)
         trust = self.half_trust_shift / (self.half_trust_shift + shift)
         boldness = shift**2 / (shift**2 + self.half_mixing_shift**2)
@@ -89,10 +100,8 @@ class Auto(Method):
                 return []
             batch_norm.restore(stored)
             # A crowded scene should have the training data's statistics, even the deep ones.
-            early, deep = (
-                self.early_mixing * boldness.maximum(crowding),
-                self.deep_mixing * crowding,
-            )
+            early = self.early_mixing * boldness.maximum(crowding)
+            deep = self.deep_mixing * crowding
             deepest = 1.0 if scene.may(crowding > 0) else batch_norm.EARLY
             with batch_norm.measuring(
                 layers, lambda each: batch_norm.mix(each, early, deep), deepest

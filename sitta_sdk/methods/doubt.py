@@ -24,6 +24,11 @@ def crowding_of(task: Task, logits: Tensor) -> Tensor:
     return ((classes - _FEW_CLASSES) / (_MANY_CLASSES - _FEW_CLASSES)).clamp(0, 1)
 
 
+def absent_share(task: Task, logits: Tensor) -> Tensor:
+    """The share of the model's classes that the prediction does not show."""
+    return 1 - task.one_hot(sketch(logits)).amax(2).mean()
+
+
 @dataclass(frozen=True)
 class Doubt:
     """Sets back two kinds of class, where classes compete.
