@@ -76,6 +76,11 @@ def test_a_small_shift_of_an_image_with_few_classes_gets_doubt_alone():
         assert TTASegmenter(model, **options).adapt(image).reports[0].status == "unchanged"
 
 
+def test_stats_gives_way_to_the_source_on_such_an_image():
+    model, image = sparse_scene()
+    assert torch.equal(TTASegmenter(model, "stats")(image), model(image))
+
+
 def test_auto_stops_without_batch_norm_when_a_smaller_view_agrees():
     smooth = nn.functional.interpolate(images(size=(4, 4)), (128, 128), mode="bicubic")
     (report,) = TTASegmenter(Toy(norm=group_norm)).adapt(smooth).reports

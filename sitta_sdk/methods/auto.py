@@ -18,7 +18,7 @@ from sitta_sdk.engine.guard import change, sketch
 from sitta_sdk.engine.method import Method
 from sitta_sdk.engine.scene import Scene
 from sitta_sdk.methods import batch_norm
-from sitta_sdk.methods.doubt import Doubt, absent_share, crowding_of
+from sitta_sdk.methods.doubt import ONLY_CONTENT, Doubt, crowding_of, sparseness_of
 from sitta_sdk.methods.votes import View, Vote, mean_of, unless_sided
 
 
@@ -79,12 +79,12 @@ class Auto(Method):
     def _stop_unless_shifted(self, scene: Scene, shift: Tensor, crowding: Tensor) -> None:
         scene.stop_if(shift < self.least_shift, "the BatchNorm shift is only {:.3f}", shift)
         task, source = scene.task, scene.raw_source
-        content = self.content_shift * absent_share(task, source) * (1 - crowding)
+        content = self.content_shift * sparseness_of(task, source, crowding)
         if scene.may(is_content := shift < self.least_shift + content):
             doubted = self.doubt(task, source, torch.zeros_like(shift), crowding)
-            reason = "took a BatchNorm shift of {:.2f} for the content of an image with few classes"
             # Where classes do not compete, doubt changes nothing.
-            scene.stop_if(is_content, reason, shift, answer=None if doubted is source else doubted)
+            answer = None if doubted is source else doubted
+            scene.stop_if(is_content, ONLY_CONTENT, shift, answer=answer)
 
     def _mended_votes(
         self, scene: Scene, shift: Tensor, crowding: Tensor

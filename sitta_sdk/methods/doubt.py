@@ -9,6 +9,8 @@ from torch import Tensor
 from sitta_sdk.engine.guard import sketch
 from sitta_sdk.tasks import Task
 
+ONLY_CONTENT = "took a BatchNorm shift of {:.2f} for the content of an image with few classes"
+
 # Photos of objects show up to about 2.8 classes' worth of area, and street scenes 4 or more.
 _FEW_CLASSES, _MANY_CLASSES = 2.8, 4.0
 _USUAL_CLASS_COUNT = 21
@@ -24,9 +26,9 @@ def crowding_of(task: Task, logits: Tensor) -> Tensor:
     return ((classes - _FEW_CLASSES) / (_MANY_CLASSES - _FEW_CLASSES)).clamp(0, 1)
 
 
-def absent_share(task: Task, logits: Tensor) -> Tensor:
-    """The share of the model's classes that the prediction does not show."""
-    return 1 - task.one_hot(sketch(logits)).amax(2).mean()
+def sparseness_of(task: Task, logits: Tensor, crowding: Tensor) -> Tensor:
+    """Near 1 for an image that shows little of what the model knows, which shifts it by itself."""
+    return (1 - task.one_hot(sketch(logits)).amax(2).mean()) * (1 - crowding)
 
 
 @dataclass(frozen=True)

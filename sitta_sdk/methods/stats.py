@@ -1,7 +1,7 @@
 """One pass, in which BatchNorm layers take on the image's statistics as far as they are shifted.
 
 A single pass cannot know whether the image is crowded with classes, so it mixes less boldly than
-the default, and leaves the deepest layers alone.
+the default, leaves the deepest layers alone, and gives way to the source if the shift was content.
 """
 
 from __future__ import annotations
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from sitta_sdk.engine.method import Method
 from sitta_sdk.engine.scene import Scene
 from sitta_sdk.methods.batch_norm import Measured, batch_norms, measuring, mix
-from sitta_sdk.methods.doubt import Doubt, crowding_of
+from sitta_sdk.methods.doubt import ONLY_CONTENT, Doubt, crowding_of, sparseness_of
 
 _EARLY_MIXING, _DEEP_MIXING, _DEEPEST = 0.6, 0.35, 0.75
+# Below the default's, since each layer is measured after those before it were mended.
+_CONTENT_SHIFT = 0.2
 
 
 class Statistics(Method):
@@ -40,6 +42,8 @@ class Statistics(Method):
         with measuring(batch_norms(scene.model), mend, _DEEPEST):
             logits, _ = scene.run(scene.image)
         scene.stop_if(not shifts, "the BatchNorm layers see too few pixels to measure")
-        shift = torch.stack(shifts).mean()
+        shift, crowding = torch.stack(shifts).mean(), crowding_of(scene.task, logits)
+        content = _CONTENT_SHIFT * sparseness_of(scene.task, logits, crowding)
+        scene.stop_if(shift < content, ONLY_CONTENT, shift)
         scene.note("mixed in the image's statistics, at a mean BatchNorm shift of {:.2f}", shift)
-        return Doubt()(scene.task, logits, shift, crowding_of(scene.task, logits))
+        return Doubt()(scene.task, logits, shift, crowding)
