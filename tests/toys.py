@@ -65,8 +65,9 @@ def sparse_scene():
     model, image = Toy(21), 0.7 * images(size=(64, 64), seed=9) + 0.5
     with torch.no_grad():
         model.head.bias[:2] += 12
+        model.train().body[3].eval()
         for _ in range(80):
-            model.train()(image)
+            model(image)
     return model.eval(), 0.85 * image
 
 

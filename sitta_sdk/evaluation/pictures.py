@@ -20,7 +20,7 @@ _PANEL_INCHES = 3.0
 _OPACITY = 0.6
 _MOST_STEPS, _MOST_LEGEND = 6, 24
 _GOLDEN_RATIO = 0.618034
-_VERDICTS = {"changed": (255, 200, 0), "improved": (0, 130, 255), "worsened": (255, 40, 0)}
+_VERDICTS = {"changed": (255, 200, 0), "improved": (255, 255, 255), "worsened": (255, 150, 0)}
 
 
 def draw(
@@ -149,7 +149,7 @@ def _save(rows: list[list[Any]], legend: list[tuple[str, np.ndarray]], path: Pat
         if panel:
             axes.imshow(panel[1], cmap="gray", vmin=0, vmax=255)
             axes.set_title(panel[0], fontsize=11)
-    handles = [patches.Patch(color=colour / 255) for _, colour in legend]
+    handles = [patches.Patch(facecolor=colour / 255, edgecolor="0.3") for _, colour in legend]
     names = [name for name, _ in legend]
     box = figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
     for text in box.get_texts():
