@@ -14,9 +14,9 @@ def iou_loss(task: Task, logits: Tensor, target: Tensor, keep: Tensor | None = N
     probabilities = task.probabilities(logits)
     if keep is not None:
         probabilities, target = probabilities * keep, target * keep
-    probabilities, target = probabilities.flatten(2), target.flatten(2)
-    intersection = (probabilities * target).sum(2)
-    union = probabilities.sum(2) + target.sum(2) - intersection
+    pixels = tuple(range(2, logits.ndim))
+    intersection = (probabilities * target).sum(pixels)
+    union = probabilities.sum(pixels) + target.sum(pixels) - intersection
     return 1 - (intersection / (union + 1)).mean()
 
 

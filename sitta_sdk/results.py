@@ -27,7 +27,7 @@ class Prediction:
     @cached_property
     def logits(self) -> Tensor:
         """(B, C, *spatial) at the input's size."""
-        return resize(self.raw_logits, self.size)
+        return resize(self.raw_logits, self.size).contiguous()
 
     @cached_property
     def probabilities(self) -> Tensor:
@@ -37,7 +37,7 @@ class Prediction:
     @cached_property
     def mask(self) -> Tensor:
         """(B, *spatial) class indices, or (B, C, *spatial) bool for multilabel."""
-        return self.task.mask(self.logits)
+        return self.task.mask(resize(self.raw_logits, self.size)).contiguous()
 
     def at_size(self: _Prediction, size: Sequence[int]) -> _Prediction:
         """The same prediction mapped to another size, such as that of a label."""

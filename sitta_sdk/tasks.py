@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,6 +19,13 @@ def logarithm(probabilities: Tensor) -> Tensor:
 
 def log_odds(probabilities: Tensor) -> Tensor:
     return logarithm(probabilities) - (1 - probabilities).clamp_min(1e-7).log()
+
+
+def _over_classes(function: Callable[[Tensor, int], Tensor], logits: Tensor) -> Tensor:
+    """A softmax along axis 1 would first transpose channels-last logits."""
+    if logits.stride(1) == 1:
+        return function(logits.movedim(1, -1), -1).movedim(-1, 1)
+    return function(logits, 1)
 
 
 class Task(ABC):
@@ -69,7 +77,7 @@ class Multiclass(Task):
     name = "multiclass"
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        return logits.softmax(1)
+        return _over_classes(torch.softmax, logits)
 
     def logits(self, probabilities: Tensor, like: Tensor) -> Tensor:
         return logarithm(probabilities) + like.amax(1, keepdim=True)
@@ -85,7 +93,7 @@ class Multiclass(Task):
         return torch.zeros_like(logits).scatter_(1, self.decisions(logits), 1.0)
 
     def cross_entropy(self, logits: Tensor, target: Tensor) -> Tensor:
-        return -(target * logits.log_softmax(1)).sum(1, keepdim=True)
+        return -(target * _over_classes(torch.log_softmax, logits)).sum(1, keepdim=True)
 
     def handicapped(self, logits: Tensor, handicaps: Tensor) -> Tensor:
         return logits - handicaps

@@ -42,6 +42,17 @@ def test_matches_the_textbook_loop(method, loss, params):
     assert (expected - control.logits).abs().max() > 3e-4
 
 
+@pytest.mark.parametrize("method", ["ent", "pl"])
+def test_many_classes_match_too_and_come_in_the_usual_layout(method):
+    model, image = Toy(40, finish=lambda logits: (logits, 2 * logits)), images()
+    expected = textbook.adapt(Toy(40), image, method, lr=0.02, steps=3)
+    segmenter = TTASegmenter(model, method, lr=0.02, steps=3, select=0, **EXACT)
+    (scores, other), result = segmenter(image), segmenter.adapt(image)
+    for found in (scores, result.logits):
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0, check_stride=True)
+    assert other.is_contiguous() and result.probabilities.is_contiguous()
+
+
 def test_the_loss_is_taken_at_the_size_of_the_input():
     model, image = Toy(finish=nn.AvgPool2d(4)), images()
     expected = textbook.adapt(model, image, "pl", lr=0.1, steps=3)

@@ -141,11 +141,13 @@ HOLDERS = {
 @pytest.mark.parametrize("method", ["auto", "pl"])
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_however_it_is_held(holder, method):
-    result = TTASegmenter(HOLDERS[holder](), method, **EXACT).adapt(images())
+    # Striped, so that a smaller view disagrees.
+    image = images() + 2 * (torch.arange(40) % 2)
+    result = TTASegmenter(HOLDERS[holder](), method, **EXACT).adapt(image)
     assert result.reports[0].status == "adapted"
     # TorchScript takes no hooks, so its statistics are out of reach.
     if not (method == "auto" and holder in ("scripted", "traced")):
-        expected = TTASegmenter(Toy(), method, **EXACT)(images())
+        expected = TTASegmenter(Toy(), method, **EXACT)(image)
         torch.testing.assert_close(result.logits, expected, atol=2e-3, rtol=0)
 
 

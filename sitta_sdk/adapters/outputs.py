@@ -15,6 +15,9 @@ from sitta_sdk.adapters.containers import Route, children, item_at, tensors_in, 
 
 Select: TypeAlias = "int | str | Callable[[Any], Tensor]"
 
+# From so many classes on, the maths over them is faster in a channels-last layout.
+_FEWEST_LAST_CHANNELS = 16
+
 
 @dataclass(frozen=True)
 class Reader:
@@ -25,12 +28,13 @@ class Reader:
     activation: Activation = Activation.NONE
 
     def read(self, output: Any) -> Tensor:
-        """Plain contiguous logits of at least fp32, at the model's own resolution."""
+        """Plain logits of at least fp32, at the model's own resolution."""
         scores = self.scores(output)
         if type(scores) is not Tensor:
             scores = torch.Tensor.as_subclass(scores, Tensor)
-        scores = scores.contiguous().to(torch.promote_types(scores.dtype, torch.float32))
-        return self.activation.undo(scores)
+        if scores.shape[1] < _FEWEST_LAST_CHANNELS or scores.stride(1) != 1:
+            scores = scores.contiguous()
+        return self.activation.undo(scores.to(torch.promote_types(scores.dtype, torch.float32)))
 
     def write(self, output: Any, logits: Tensor) -> Any:
         """A copy of `output` with `logits` in place of its scores, on their scale."""
@@ -38,8 +42,10 @@ class Reader:
         scores = self.activation.apply(logits)
         original = self.scores(output)
         if original.shape != scores.shape:
-            return with_item(output, self.route, scores.to(original.dtype))
-        return with_item(output, self.route, original.clone().copy_(scores))
+            return with_item(output, self.route, scores.to(original.dtype).contiguous())
+        # Like the original, which may be of a subclass such as MONAI's.
+        blank = torch.empty_like(original, memory_format=torch.contiguous_format)
+        return with_item(output, self.route, blank.copy_(scores))
 
 
 def find_scores(model: nn.Module, output: Any, image: Tensor, select: Select | None) -> Reader:

@@ -221,7 +221,8 @@ class Adaptation:
     def _adapted(self, scene: Scene, logits: Tensor, notes: list[Note]) -> Ending:
         source, output = self.source, None
         if self.job.wants == "output" and self._is_writable:
-            output = source.reading.reader.write(source.container, logits)
+            written = source.reading.reader.write(source.container, logits)
+            output = map_tensors(Tensor.contiguous, written)
         elif self.job.wants == "output":
             output = map_tensors(
                 lambda new, old: new.to(old.dtype).contiguous(), scene.last_output, source.container

@@ -80,7 +80,7 @@ class Source:
 
     def stand_in(self, module: nn.Module, output: Any, fit: Fit) -> None:
         """Learn from a faster pass over the image what the source pass would have shown."""
-        self._first_output = map_tensors(_as_plain_fp32, output)
+        self._first_output = map_tensors(_as_fp32, output)
         if self._reading is None:
             reader = self._find_scores(module, self._first_output, fit)
             scores = reader.scores(self._first_output)
@@ -129,6 +129,6 @@ class Source:
         return scores
 
 
-def _as_plain_fp32(tensor: Tensor) -> Tensor:
+def _as_fp32(tensor: Tensor) -> Tensor:
     is_half = tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.detach().contiguous().to(torch.float32 if is_half else tensor.dtype)
+    return tensor.detach().to(torch.float32 if is_half else tensor.dtype)

@@ -77,7 +77,7 @@ class Stepper:
 
         verdict = self._judge(state, logits)
         move = self._rule.advance(state.move, verdict.change, gradient, pull)
-        anchor_logits = _between(state.logits, logits, verdict.kept_share == 1)
+        anchor_logits = self._kept(state.logits, logits, verdict.kept_share == 1)
         is_first = torch.zeros_like(state.is_first)
         state = State(move, anchor_logits, verdict.start, is_first, verdict.diverged)
         return state, loss.detach(), logits
@@ -91,7 +91,11 @@ class Stepper:
     def settle(self, state: State, logits: Tensor) -> tuple[Tensor, Verdict]:
         """The prediction to hand out for `logits`: an overshoot is taken back in output space."""
         verdict = self._judge(state, logits)
-        return _between(state.logits, logits, verdict.kept_share), verdict
+        return self._kept(state.logits, logits, verdict.kept_share), verdict
+
+    def _kept(self, before: Tensor, after: Tensor, share: Tensor) -> Tensor:
+        """A given rate never takes a step back."""
+        return after if isinstance(self._rule, GivenRate) else _between(before, after, share)
 
     def _judge(self, state: State, logits: Tensor) -> Verdict:
         task, now = self._scene.task, guard.sketch(logits)

@@ -78,10 +78,12 @@ def mean_of(scene: Scene, votes: list[Vote]) -> Tensor:
     Probabilities, since a view that is sure and wrong would outweigh the rest in logits.
     """
     task, plain = scene.task, votes[0].logits
-    total = votes[0].weight * task.probabilities(plain)
-    for view, weight, logits, _ in votes[1:]:
+    weights = torch.stack([plain.new_ones(()) * vote.weight for vote in votes])
+    shares = weights / weights.sum()
+    mean = shares[0] * task.probabilities(plain)
+    for (view, _, logits, _), share in zip(votes[1:], shares[1:], strict=True):
         coarse = [-(-side // view.grain) for side in scene.size]
         if view.grain > 1:
-            logits = plain + sizes.blurred(logits - plain, coarse)
-        total = total + weight * task.probabilities(logits)
-    return task.logits(total / sum(vote.weight for vote in votes), like=plain)
+            logits = sizes.blurred(logits - plain, coarse).add_(plain)
+        mean.addcmul_(task.probabilities(logits), share)
+    return task.logits(mean, like=plain)
