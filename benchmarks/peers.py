@@ -17,7 +17,7 @@ import splits
 from baselines import FlipAndScale, SelfAdaptation
 from matplotlib.figure import Figure
 from stages import PAPER_METHODS
-from timing import counting_operations
+from timing import Arithmetic
 
 from sitta_sdk import TTASegmenter, evaluate, tune
 
@@ -89,9 +89,9 @@ def measure(model: str) -> dict[str, Any]:
     test = splits.tests(source_models.RECIPES[model].benchmark)[plan.test_set]
     sample, rows, operations = list(splits.thinned(test, plan.images)), {}, {}
     for name, segmenter in segmenters.items():
-        with counting_operations() as counter:
+        with Arithmetic() as counter:
             evaluation = evaluate(segmenter, sample)
-        operations[name] = counter.get_total_flops()
+        operations[name] = counter.operations
         shown = _shown(chosen.get(name, {}))
         rows[name] = {
             "settings": ", ".join(f"{key}={value}" for key, value in shown.items()),

@@ -8,10 +8,12 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn import functional as F
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 Case = Callable[[], object]
 
@@ -54,15 +56,25 @@ def peak_megabytes(case: Case, device: torch.device) -> float:
     return process_megabytes("VmHWM") - before
 
 
-def counting_operations() -> FlopCounterMode:
-    """Counts the floating-point operations of the convolutions and matrix products."""
-    return FlopCounterMode(display=False)
+class Arithmetic(TorchDispatchMode):
+    """Counts the floating-point operations of the convolutions and matrix products.
+
+    torch's `FlopCounterMode` would hold on to every pass's activations.
+    """
+
+    operations = 0
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = operator(*args, **kwargs or {})
+        if formula := flop_registry.get(operator.overloadpacket):
+            self.operations += formula(*args, **kwargs or {}, out_val=output)
+        return output
 
 
 def operations_of(case: Case) -> int:
-    with counting_operations() as counter:
+    with Arithmetic() as counter:
         case()
-    return counter.get_total_flops()
+    return counter.operations
 
 
 def convolution_rate(dtype: torch.dtype, device: torch.device) -> float:

@@ -38,6 +38,8 @@ def assert_alike(found, expected, atol=1e-3):
     [(name, None) for name in METHODS] + [("pl", 0.05), ("auto", 0.05), ("pl", 30.0)],
 )
 def test_a_recording_replays_on_other_images(recorded_only, method, lr):
+    if method == "augco" and torch.__version__ < "2.14":
+        pytest.skip("older versions cannot record a generator")
     eager, compiled = pair(Toy(), method, lr=lr)
     batch = images(3)
     batch[2, 0, 0, 0] = torch.nan

@@ -67,12 +67,16 @@ def global_state():
 def test_adapts_each_image_alone_and_changes_nothing(family, method):
     model, batch = model_of(family), FAMILIES[family].images(2)
     segmenter = wrap(model, method)
+    seeds = torch.get_rng_state()
     with torch.no_grad():
         bare = model(batch)
+    # Some releases of Mask2Former draw a random number even in eval mode.
+    draws = not torch.equal(seeds, torch.get_rng_state())
     model.train()
     try:
         before, pixels = (snapshot(model), global_state()), batch.clone()
-        output, result = segmenter(batch), segmenter.adapt(batch[1:])
+        with torch.random.fork_rng(devices=[], enabled=draws):
+            output, result = segmenter(batch), segmenter.adapt(batch[1:])
         assert (snapshot(model), global_state()) == before
     finally:
         model.eval()
@@ -88,7 +92,8 @@ def test_adapts_each_image_alone_and_changes_nothing(family, method):
 
     (report,) = result.reports
     assert report.reason and report.passes >= 1 and report.seconds > 0
-    assert report.status == "adapted" or (method in ("none", "auto") and not report.fault)
+    may_exit = method in ("none", "auto") or (method == "stats" and "content" in report.reason)
+    assert report.status == "adapted" or (may_exit and not report.fault)
     assert torch.equal(result.logits, result.source.logits) == (report.status != "adapted")
 
 

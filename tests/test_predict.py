@@ -146,8 +146,9 @@ def test_a_result_is_drawn_with_its_steps(classes):
     draw(result, photo(), "plain.png", class_names=["$a^", "_b", "c", "d"][:classes])
     draw(result, photo(), "steps.png", label=result.mask[0].to(torch.uint8), steps=steps)
     assert (Image.open("plain.png").width, Image.open("steps.png").width) == (1200, 1500)
-    pixels = np.array(Image.open("steps.png").convert("RGB")).reshape(-1, 3)
-    improved, worsened = (
-        (pixels == colour).all(1).sum() for colour in ((0, 130, 255), (255, 40, 0))
-    )
-    assert improved > worsened
+    draw(result, photo(), "wrong.png", label=result.source_mask[0].to(torch.uint8), steps=steps)
+    worsened = [
+        (np.array(Image.open(name).convert("RGB")) == (255, 150, 0)).all(2).sum()
+        for name in ("steps.png", "wrong.png")
+    ]
+    assert worsened[0] < worsened[1]

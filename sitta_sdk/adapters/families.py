@@ -104,11 +104,21 @@ def query_reader(output: Any, image: Tensor) -> Callable[[Any], Tensor]:
     return read
 
 
-def drop_auxiliary_head(model: nn.Module, route: Route | None) -> None:
-    """Spare a private copy the head that only serves training, in torchvision and transformers."""
+def _auxiliary_head_name(model: nn.Module) -> str:
+    """The head that only serves training, in torchvision and transformers."""
     library = type(model).__module__.partition(".")[0]
-    name = {"torchvision": "aux_classifier", "transformers": "auxiliary_head"}.get(library)
-    if name in model._modules and route in _MAIN_KEYS:
+    return {"torchvision": "aux_classifier", "transformers": "auxiliary_head"}.get(library, "")
+
+
+def main_layers(model: nn.Module) -> list[nn.Module]:
+    """All modules but those of an auxiliary head, which runs in some passes only."""
+    auxiliary = f"{_auxiliary_head_name(model)}."
+    return [layer for name, layer in model.named_modules() if not name.startswith(auxiliary)]
+
+
+def drop_auxiliary_head(model: nn.Module, route: Route | None) -> None:
+    """Spare a private copy that head."""
+    if (name := _auxiliary_head_name(model)) in model._modules and route in _MAIN_KEYS:
         model._modules[name] = None
 
 

@@ -49,6 +49,11 @@ class Precision:
         """Cast the copy's frozen weights once, rather than in every pass."""
         if not self.fast:
             return
+        if torch.__version__ < "2.14":
+            # There, GroupNorm's backward pass can crash the process on a channels-last input.
+            for layer in replica.module.modules():
+                if isinstance(layer, nn.GroupNorm):
+                    layer.register_forward_pre_hook(_contiguous_for_backward)
         layers = (m for m in model.modules() if isinstance(m, (nn.modules.conv._ConvNd, nn.Linear)))
         frozen = {id(layer._parameters.get("weight")) for layer in layers} - set(map(id, adapted))
         for original in replica.originals():
@@ -59,6 +64,10 @@ class Precision:
             layout = torch.channels_last if tensor.ndim == 4 else torch.preserve_format
             dtype = self.autocast or torch.promote_types(tensor.dtype, torch.float32)
             replica.put(original, tensor.to(dtype, memory_format=layout))
+
+
+def _contiguous_for_backward(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(map(Tensor.contiguous, inputs)) if torch.is_grad_enabled() else inputs
 
 
 def caller_precision(device: torch.device) -> Precision:

@@ -94,6 +94,11 @@ def record(job: Job, decompositions: Mapping[Any, Callable[..., Any]] | None = N
     try:
         module = make_fx(adapt)(*inputs)
     except RuntimeError as error:
+        if "Generator" in str(error):
+            raise ValueError(
+                f'Method "{job.method.name}" draws random numbers, so it cannot be exported, and '
+                "compiling it needs torch 2.14 or later. Upgrade, or choose another method."
+            ) from error
         if "tracing tensor" not in str(error):
             raise
         raise ValueError(

@@ -33,8 +33,10 @@ def translated(module: nn.Module, inputs: Sequence[Tensor], **options: Any) -> o
             program = torch.onnx.export(module, tuple(inputs), dynamo=True, **options)
             assert program is not None
             # The whole optimiser would fold BatchNorm into a second copy of the weights.
+            passes.InlinePass()(program.model)
             fold_constants(program.model)
             passes.RemoveUnusedNodesPass()(program.model)
+            passes.RemoveUnusedOpsetsPass()(program.model)
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException | None = error
         while cause and not (found := _UNTRANSLATED.search(str(cause))):

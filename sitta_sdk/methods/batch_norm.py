@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sitta_sdk.adapters.families import main_layers
 from sitta_sdk.adapters.sizes import sampled
 
 Statistics = dict[nn.Module, tuple[Tensor, Tensor]]
@@ -45,7 +46,7 @@ def batch_norms(model: nn.Module) -> list[Any]:
     """Layers with stored statistics, whatever their class. TorchScript takes no hooks."""
     return [
         module
-        for module in model.modules()
+        for module in main_layers(model)
         if not isinstance(module, torch.jit.ScriptModule)
         and module._buffers.get("running_var") is not None
     ]
