@@ -176,6 +176,11 @@ def _softmax(logits: Tensor, axis: int, _: bool) -> Tensor:
     return powers / powers.sum(axis, keepdim=True)
 
 
+def _sigmoid(logits: Tensor) -> Tensor:
+    """onnxruntime's own rounds small probabilities to zero, so that their logarithms are lost."""
+    return (1 + (-logits).exp()).reciprocal()
+
+
 def with_whole_resizes(module: fx.GraphModule) -> fx.GraphModule:
     """The exporter keeps one overload of each resize whole, and turns the others into gathers."""
     for operator in (aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten.upsample_nearest2d):
@@ -202,6 +207,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 } | {
     aten.clamp.default: _clamp,
     aten._softmax.default: _softmax,
+    aten.sigmoid.default: _sigmoid,
     aten.amax.default: _over_all_axes(torch.amax),
     aten.amin.default: _over_all_axes(torch.amin),
     aten.convolution_backward.default: _convolution,
