@@ -25,23 +25,27 @@ WITHOUT: dict[str, dict[str, Any]] = {
     "doubt of unsure classes": {"doubt": Doubt(unsure=0.0)},
     "doubt of the commonest class": {"doubt": Doubt(swollen=0.0)},
 }
-IMAGES = {"camvid": 30, "voc-cnn": 50, "retina": 6}
+SAMPLES = {
+    "camvid, 30 images": lambda: splits.tuning("camvid", 30),
+    "voc-cnn, 50 images": lambda: splits.tuning("voc", 50),
+    "retina, 6 images": lambda: splits.tuning("retina", 6),
+    "retina, 3 clean images": lambda: splits.source("retina", held_out=True),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(IMAGES))
-    for model in parser.parse_args().models:
-        base, segmenters = source_models.load(model), {}
+    parser.add_argument("--samples", nargs="+", choices=SAMPLES, default=list(SAMPLES))
+    for sample in parser.parse_args().samples:
+        base, segmenters = source_models.load(sample.partition(",")[0]), {}
         for name, changes in WITHOUT.items():
             vars(method := Auto()).update(changes)
             segmenters[name] = base.with_options(method=method)
-        images = splits.tuning(source_models.RECIPES[model].benchmark, IMAGES[model])
-        evaluations = compare(segmenters, images).evaluations
+        evaluations = compare(segmenters, SAMPLES[sample]()).evaluations
         rows = {
             name: {"gain": each.gain, "harmed": each.harmed} for name, each in evaluations.items()
         }
-        results.update("ablation", f"{model}, {IMAGES[model]} images", rows)
+        results.update("ablation", sample, rows)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,12 @@ class Arithmetic(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = operator(*args, **kwargs or {})
-        if formula := flop_registry.get(operator.overloadpacket):
+        if operator is torch.ops.aten.convolution_backward.default:
+            # torch's formula overlooks groups. Each gradient costs what the forward pass does.
+            gradient, image, weight, *_, transposed, _, _, wanted = args
+            products = (image if transposed else gradient).numel() * weight.shape[1:].numel()
+            self.operations += 2 * products * sum(wanted[:2])
+        elif formula := flop_registry.get(operator.overloadpacket):
             self.operations += formula(*args, **kwargs or {}, out_val=output)
         return output
 

@@ -58,7 +58,8 @@ def may_checkpoint(model: nn.Module) -> bool:
 
     The reentrant kind of checkpoint needs an input with gradients, and `backward`.
     """
-    return any(map(_mentions_checkpoints, {type(each) for each in model.modules()}))
+    kinds: set[type] = {type(each) for each in model.modules()}
+    return any(map(_mentions_checkpoints, kinds))
 
 
 @functools.lru_cache(maxsize=1024)
