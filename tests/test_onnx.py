@@ -79,7 +79,9 @@ def assert_adapts_alike(segmenter, path, size=(32, 40)):
     assert error < 0.02 * (expected.source.logits - expected.logits).abs().mean()
 
 
-@pytest.mark.parametrize("name", ["refiner-universal", "diou-universal", "diou-camvid"])
+@pytest.mark.parametrize(
+    "name", ["refiner-universal", "diou-universal", "refiner-camvid", "diou-camvid"]
+)
 def test_heads_take_any_shape(name, tmp_path):
     head = (MaskRefiner if "refiner" in name else IoUEstimator).from_pretrained(HUB / name)
     head.export_onnx(path := tmp_path / "head.onnx")

@@ -53,7 +53,8 @@ def crop(tensor: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def rounded_up(size: Sequence[int], multiple: int) -> tuple[int, ...]:
-    return tuple(-(-side // multiple) * multiple for side in size)
+    # Without negative numbers, which an exported graph would divide toward zero.
+    return tuple((side + multiple - 1) // multiple * multiple for side in size)
 
 
 def scaled(size: Sequence[int], scale: float) -> tuple[int, ...]:

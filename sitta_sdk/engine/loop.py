@@ -135,7 +135,8 @@ class Adaptation:
             affordable = min(self.settings.steps * method.passes_per_step, scene.passes_left - 1)
             steps = int(affordable) // method.passes_per_step
             if steps > 0:
-                logits = self._descend(scene, ParameterVector(replica, adapted), steps)
+                vector = ParameterVector(replica, adapted, channels_last=precision.fast)
+                logits = self._descend(scene, vector, steps)
             elif logits is None:
                 is_stuck = scene.passes_left < 1 or not self._prepares
                 self._keep_source_if(

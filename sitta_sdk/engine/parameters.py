@@ -75,9 +75,14 @@ def _matching(named: dict[str, nn.Parameter], pattern: str) -> list[Tensor]:
 class ParameterVector:
     """The adapted tensors end to end, so that an update is one operation for any model."""
 
-    def __init__(self, replica: Replica, originals: Sequence[Tensor]) -> None:
+    def __init__(self, replica: Replica, originals: Sequence[Tensor], channels_last: bool) -> None:
         self._replica, self._originals = replica, originals
-        self._templates = [replica.tensor(original) for original in originals]
+        # Kernels lie in the layout of the passes, or each convolution would rearrange its own.
+        self._moved = [channels_last and original.ndim == 4 for original in originals]
+        self._templates = [
+            tensor.movedim(1, -1) if is_moved else tensor
+            for tensor, is_moved in zip(map(replica.tensor, originals), self._moved, strict=True)
+        ]
 
     def initial(self) -> Tensor:
         dtypes = (template.dtype for template in self._templates)
@@ -88,5 +93,7 @@ class ParameterVector:
     def load(self, vector: Tensor) -> None:
         """Make the copy compute with `vector`, differentiably."""
         pieces = vector.split([template.numel() for template in self._templates])
-        for original, template, piece in zip(self._originals, self._templates, pieces, strict=True):
-            self._replica.put(original, piece.view(template.shape).to(template))
+        rows = zip(self._originals, self._templates, pieces, self._moved, strict=True)
+        for original, template, piece, is_moved in rows:
+            tensor = piece.view(template.shape).to(template)
+            self._replica.put(original, tensor.movedim(-1, 1) if is_moved else tensor)

@@ -129,7 +129,7 @@ class Stepper:
                 "`params`, or wrap the module that computes the scores."
             )
         pulls = [gradient.abs().sum() for gradient in gradients[1:] if gradient is not None]
-        return gradients[0] / _LOSS_SCALE, sum(pulls, loss.new_zeros(())) / _LOSS_SCALE
+        return gradients[0].div_(_LOSS_SCALE), sum(pulls, loss.new_zeros(())) / _LOSS_SCALE
 
 
 def _between(before: Tensor, after: Tensor, share: Tensor) -> Tensor:

@@ -181,6 +181,11 @@ def _sigmoid(logits: Tensor) -> Tensor:
     return (1 + (-logits).exp()).reciprocal()
 
 
+def _rectifier(gradient: Tensor, values: Tensor, threshold: float) -> Tensor:
+    """A product, since onnxruntime's `Where` is slow."""
+    return gradient * (values > threshold).to(gradient.dtype)
+
+
 def with_whole_resizes(module: fx.GraphModule) -> fx.GraphModule:
     """The exporter keeps one overload of each resize whole, and turns the others into gathers."""
     for operator in (aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten.upsample_nearest2d):
@@ -208,6 +213,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.clamp.default: _clamp,
     aten._softmax.default: _softmax,
     aten.sigmoid.default: _sigmoid,
+    aten.threshold_backward.default: _rectifier,
     aten.amax.default: _over_all_axes(torch.amax),
     aten.amin.default: _over_all_axes(torch.amin),
     aten.convolution_backward.default: _convolution,
