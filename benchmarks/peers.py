@@ -118,8 +118,6 @@ def plot(models: dict[str, Any]) -> Figure:
     for panels, (model, rows) in zip(grid.T, models.items(), strict=True):
         panels[0].set_title(f"{model}: {rows['set']}", fontsize=10)
         for panel, metric in zip(panels, ("miou_image", "miou"), strict=True):
-            panel.set_xscale("log")
-            panel.set_xticks([1, 3, 10, 30], ["1", "3", "10", "30"])
             panel.axhline(0, color="0.7", linewidth=0.8)
             for name in sorted(rows.keys() - {"set"}):
                 number = styles.setdefault(name, len(styles))
@@ -129,6 +127,9 @@ def plot(models: dict[str, Any]) -> Figure:
                 }
                 point = rows[name]["cost"], rows[name]["gain"][metric]["value"]
                 panel.scatter(*point, s=180 if name == "auto" else 45, label=name, **style)
+    grid[0, 0].set_xscale("log")
+    grid[0, 0].set_xticks([2, 5, 10, 20, 50], ["2", "5", "10", "20", "50"])
+    grid[0, 0].set_xticks([], minor=True)
     grid[0, 0].set_ylabel("gain in mIoU per image")
     grid[1, 0].set_ylabel("gain in mIoU of dataset")
     figure.supxlabel("arithmetic, in plain forward passes", fontsize=10)

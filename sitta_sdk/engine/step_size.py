@@ -34,7 +34,7 @@ class GivenRate:
         return torch.ones_like(change)
 
     def advance(self, move: Move, change: Tensor, gradient: Tensor, pull: Tensor) -> Move:
-        update = (MOMENTUM * move.update).add_(gradient, alpha=-self.lr)
+        update = torch.add(MOMENTUM * move.update, gradient, alpha=-self.lr)
         return Move(move.anchor + move.update, update, move.stride)
 
 
