@@ -17,7 +17,7 @@ from sitta_sdk.adapters.containers import leaves
 from sitta_sdk.engine.flow import Ending
 from sitta_sdk.engine.recording import RecordedExit, RecordedLoop, Recording
 
-_LARGEST_SPARE = 1024
+_MOST_VALUES_WORTH_STORING = 1024
 
 
 @dataclass(eq=False)
@@ -167,4 +167,7 @@ def _is_random(node: fx.Node) -> bool:
 def _is_cheaper_to_make(node: fx.Node, value: Any) -> bool:
     """Than to store: a large blank tensor, or a mirrored copy of a weight."""
     words = ("full", "zeros", "ones", "expand", "flip")
-    return any(word in str(node.target) for word in words) and value.numel() > _LARGEST_SPARE
+    return (
+        any(word in str(node.target) for word in words)
+        and value.numel() > _MOST_VALUES_WORTH_STORING
+    )

@@ -51,14 +51,16 @@ class Auto(Method):
             yield
 
     def prepare(self, scene: Scene) -> Tensor | None:
-        crowding = crowding_of(scene.task, scene.raw_source)
         if scene.kept["shifts"]:
             shift = torch.stack(scene.kept["shifts"]).mean()
-            self._stop_unless_shifted(scene, shift, crowding)
+            scene.stop_if(shift < self.least_shift, "the BatchNorm shift is only {:.3f}", shift)
+            crowding = crowding_of(scene.task, scene.raw_source)
+            self._stop_if_only_content(scene, shift, crowding)
             scene.note("found a BatchNorm shift of {:.2f}", shift)
             votes, crowding = self._mended_votes(scene, shift, crowding)
         else:
-            votes, shift = self._plain_votes(scene), torch.zeros_like(crowding)
+            votes, crowding = self._plain_votes(scene), crowding_of(scene.task, scene.raw_source)
+            shift = torch.zeros_like(crowding)
         scene.note("averaged {} predictions", len(votes))
         scene.kept["votes"] = votes
         logits = self.doubt(scene.task, mean_of(scene, votes), shift, crowding)
@@ -76,8 +78,7 @@ class Auto(Method):
             return super().on_tile(scene)
         return mean_of(scene, [vote.again(scene) for vote in scene.kept["votes"]])
 
-    def _stop_unless_shifted(self, scene: Scene, shift: Tensor, crowding: Tensor) -> None:
-        scene.stop_if(shift < self.least_shift, "the BatchNorm shift is only {:.3f}", shift)
+    def _stop_if_only_content(self, scene: Scene, shift: Tensor, crowding: Tensor) -> None:
         task, source = scene.task, scene.raw_source
         content = self.content_shift * sparseness_of(task, source, crowding)
         if scene.may(is_content := shift < self.least_shift + content):
