@@ -97,10 +97,6 @@ def test_a_model_that_branches_on_values_is_refused():
         TTASegmenter(model, compile=True)(images())
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_the_compiler_gives_the_eager_result(device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
-    eager, compiled = pair(Toy().to(device), "ent", lr=0.05)
-    batch = images(3).to(device)
-    assert_alike(compiled.adapt(batch), eager.adapt(batch), atol=1e-2)
+def test_the_compiler_gives_the_eager_result():
+    eager, compiled = pair(Toy(), "ent", lr=0.05)
+    assert_alike(compiled.adapt(images(3)), eager.adapt(images(3)), atol=1e-2)

@@ -121,7 +121,8 @@ class Scene:
 
     def random(self, count: int) -> Tensor:
         """Uniform numbers in 0..1, the same on every device."""
-        return torch.rand(count, generator=self.generator, device="cpu").to(self.image)
+        numbers = torch.rand(count, generator=self.generator, device="cpu")
+        return numbers.to(self.image, non_blocking=True)
 
     def note(self, text: str, *values: Any, when: Tensor | bool = True) -> None:
         """Say in the report what `prepare` did. `values`, tensors too, are formatted in later."""

@@ -15,7 +15,7 @@ def zoomed(image: Tensor, area: Tensor, position: Tensor) -> Tensor:
     axes = image.ndim - 2
     side = area ** (1 / axes)
     offset = (2 * position - 1) * (1 - side)
-    theta = torch.cat([torch.eye(axes).to(side) * side, offset[:, None]], dim=1)
+    theta = torch.cat([side.expand(axes).diag(), offset[:, None]], dim=1)
     grid = F.affine_grid(theta[None], list(image.shape), align_corners=False)
     moved = F.grid_sample(image.to(grid), grid, padding_mode="border", align_corners=False)
     return moved.to(image.dtype)
