@@ -1,13 +1,15 @@
 """Generated scenes with the masks that photos of objects lack, and small models that segment them.
 
 "vessels" has one class of thin branching lines. "layers" has 12 classes and "mosaic" 40, in
-regions, blobs and thin strokes. The models' mistakes on corrupted scenes train the universal heads.
+regions, blobs and thin strokes. "streets" has 14, and "lanes" is the same with 8. The models'
+mistakes on corrupted scenes train the universal heads.
 """
 
 from __future__ import annotations
 
 import numpy as np
 import segmentation_models_pytorch as smp
+import streets
 import torch
 from PIL import Image, ImageDraw, ImageFilter
 from safetensors.torch import load_model, save_model
@@ -19,14 +21,14 @@ from sitta_sdk import Preprocess, TTASegmenter
 from sitta_sdk.engine.precision import has_native_bf16
 from sitta_sdk.files import atomic
 
-CLASSES = {"vessels": 1, "layers": 12, "mosaic": 40}
+CLASSES = {"vessels": 1, "layers": 12, "mosaic": 40, "streets": 14, "lanes": 8}
+_STREET_TO_LANE = np.array([0, 1, 2, 3, 4, 4, 1, 4, 5, 5, 6, 6, 7, 7], np.uint8)
 SIDE = 256
 PREPROCESS = Preprocess(mean=0.5, std=0.25)
 
 
 def _noise(random: np.random.Generator, cells: tuple[int, int]) -> np.ndarray:
-    coarse = Image.fromarray(random.normal(size=cells).astype(np.float32))
-    return np.asarray(coarse.resize((SIDE, SIDE), Image.Resampling.BICUBIC))
+    return streets.noise(random, cells, (SIDE, SIDE))
 
 
 def _branch(draw: ImageDraw.ImageDraw, random: np.random.Generator, *start: float) -> None:
@@ -70,6 +72,9 @@ def _region_mask(random: np.random.Generator, classes: int) -> np.ndarray:
 
 def scene(kind: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Each class has a colour and a grain, varied enough that classes get confused."""
+    if kind in ("streets", "lanes"):
+        image, mask = streets.street(seed)
+        return image, _STREET_TO_LANE[mask] if kind == "lanes" else mask
     random, looks = np.random.default_rng([CLASSES[kind], seed]), np.random.default_rng(0)
     colours, grains = looks.uniform(50, 205, (40, 3)), looks.choice([8, 24, 64, 128], (40, 2))
     if kind == "vessels":
@@ -94,26 +99,32 @@ def segmenter(kind: str) -> TTASegmenter:
     """A small model of these scenes, trained on first use in about a minute."""
     torch.manual_seed(0)
     classes, path = CLASSES[kind], weights_path(f"scenes-{kind}")
-    if kind == "vessels":
+    # From ImageNet weights, a model fails as real ones do: under noise, confidently.
+    imagenet = not path.exists() or None
+    if kind == "streets":
+        model = smp.Segformer("tu-resnet18.a1_in1k", 5, imagenet, 48, classes=classes)
+    elif kind == "lanes":
+        model = smp.FPN("tu-resnet18.a1_in1k", 5, imagenet, 48, 32, classes=classes)
+    elif kind == "vessels":
         model = smp.Unet("tu-test_resnet", 3, None, decoder_channels=(32, 16, 8))
     else:
         model = smp.Segformer("tu-test_resnet", 5, None, 48, classes=classes)
     if not path.exists():
-        _train(model, kind)
+        _train(model, kind, *(350, 160, 2e-3) if kind in ("streets", "lanes") else (400, 96, 8e-3))
         with atomic(path) as partial:
             save_model(model.to(memory_format=torch.contiguous_format), str(partial))
     load_model(model, path)
     return TTASegmenter(model.eval(), "none", preprocess=PREPROCESS)
 
 
-def _train(model: torch.nn.Module, kind: str, iterations: int = 400, crop: int = 96) -> None:
+def _train(model: torch.nn.Module, kind: str, iterations: int, crop: int, rate: float) -> None:
     pairs = [scene(kind, seed) for seed in range(200)]
     images = torch.stack([PREPROCESS(image) for image, _ in pairs])
     masks = torch.from_numpy(np.stack([mask for _, mask in pairs])).long()
     optimiser = torch.optim.AdamW(model.to(memory_format=torch.channels_last).parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 8e-3, iterations)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, iterations)
     for _ in trange(iterations, desc=kind, mininterval=5):
-        top, left = torch.randint(SIDE - crop, (2,)).tolist()
+        top, left = (int(torch.randint(side - crop, ())) for side in masks.shape[1:])
         window = (
             torch.randint(len(pairs), (8,)),
             ...,

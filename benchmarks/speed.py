@@ -64,6 +64,11 @@ def plain(model: nn.Module, batch: Tensor) -> timing.Case:
     return torch.no_grad()(partial(model, batch))
 
 
+def rounds(device: torch.device, on_cpu: int) -> int:
+    """An accelerator's calls are short, and its first ones choose kernels."""
+    return on_cpu if device.type == "cpu" else max(on_cpu, 5)
+
+
 def reference_image(device: torch.device) -> Tensor:
     return 0.4 * images(size=(384, 512) if device.type == "cpu" else (512, 1024)).to(device)
 
@@ -79,10 +84,13 @@ def deeplab(device: torch.device) -> list[list[Any]]:
         "`stats` through `adapt`": partial(TTASegmenter(model, "stats").adapt, image),
         "plain fp32 forward": plain(model, image),
     }
+    operations = {name: timing.operations_of(case) for name, case in cases.items()}
     if device.type == "cuda":
         cases["`pl`, compiled"] = wrapped(model, image, "pl", compile=True, **PAPER)
-    operations = {name: timing.operations_of(case) for name, case in cases.items()}
-    seconds = timing.fastest(cases, 2)
+        operations["`pl`, compiled"] = operations["`pl`"]
+    # First, so that what compiling takes and keeps is counted.
+    peaks = {name: timing.peak_megabytes(case, device) for name, case in cases.items()}
+    seconds = timing.fastest(cases, rounds(device, 2))
     rate = timing.convolution_rate(
         torch.bfloat16 if has_native_bf16(device) else torch.float32, device
     )
@@ -97,7 +105,7 @@ def deeplab(device: torch.device) -> list[list[Any]]:
     return [header] + [
         [
             *(name, value, seconds["textbook `pl`"] / value, value / seconds["plain fp32 forward"]),
-            round(timing.peak_megabytes(cases[name], device)),
+            round(peaks[name]),
             round(100 * operations[name] / value / rate),
         ]
         for name, value in seconds.items()
@@ -117,9 +125,8 @@ def methods(device: torch.device) -> list[list[Any]]:
         options = {"lr": 1e-4, "steps": 4, "params": params} | heads.get(method, {})
         own = wrapped(model, image, method, **options)
         wrapped(model, image, method, **options | {"steps": 1})()
-        seconds = timing.fastest(
-            {"textbook": partial(textbook.adapt, model, image, method, **options), "own": own}, 1
-        )
+        cases = {"textbook": partial(textbook.adapt, model, image, method, **options), "own": own}
+        seconds = timing.fastest(cases, rounds(device, 1))
         rows.append(
             [f"`{method}`, {params}", *seconds.values(), seconds["textbook"] / seconds["own"]]
         )
@@ -151,7 +158,7 @@ def shapes(device: torch.device) -> list[list[Any]]:
                 "auto": wrapped(model, given, "auto"),
                 "plain": plain(model, given),
             }
-            took = timing.fastest(cases, 1 if size[0] > 512 else 2)
+            took = timing.fastest(cases, rounds(device, 1 if size[0] > 512 else 2))
             described = [name, f"{batch} × {size[0]}×{size[1]}", classes]
             rows.append(
                 [
@@ -186,7 +193,7 @@ def equal_gain(device: torch.device) -> list[list[Any]]:
         "`stats`": wrapped(model, image, "stats"),
         "`auto`": wrapped(model, image, "auto"),
     }
-    seconds = timing.fastest(cases, 2)
+    seconds = timing.fastest(cases, rounds(device, 2))
     slowest = max(seconds.values())
     return [
         ["case", "seconds", "times as fast"],

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import scenes
 import source_models
@@ -21,27 +22,28 @@ from sitta_sdk.training.masks import Degrading, StoredMask, make_masks
 
 WORK = source_models.CACHE / "heads"
 CAMVID = {"attack_steps": 2, "corruptions": 4, "folder": WORK / "camvid"}
+# For each model: how many images, and how their masks are degraded.
+SOURCES = {
+    "voc-cnn": (200, Degrading(2, 3)),
+    "voc-dino": (100, Degrading(0, 3, seed=1)),
+    "vessels": (130, Degrading(2, 3)),
+    "layers": (150, Degrading(2, 3)),
+    "mosaic": (80, Degrading(2, 3)),
+}
+STREETS = {"streets": (200, Degrading(0, 5)), "lanes": (200, Degrading(0, 5, seed=1))}
 
 
-def universal_masks() -> list[list[StoredMask]]:
-    """From five models: two of VOC and COCO photos, and three of generated scenes."""
-    photos = splits.source("voc")
-    sources = [
-        (source_models.load("voc-cnn"), splits.thinned(photos, 200), Degrading(2, 3)),
-        (source_models.load("voc-dino"), splits.thinned(photos, 100), Degrading(0, 3, seed=1)),
-    ]
-    for kind, count in (("vessels", 130), ("layers", 150), ("mosaic", 80)):
-        unseen = [scenes.scene(kind, 1000 + seed) for seed in range(count)]
-        sources.append((scenes.segmenter(kind), unseen, Degrading(2, 3)))
-    return [
-        masks
-        for segmenter, images, how in sources
-        for masks in make_masks(segmenter, images, WORK / "universal", how, progress=True)
-    ]
+def masks_of(name: str, count: int, how: Degrading) -> list[list[StoredMask]]:
+    if name in scenes.CLASSES:
+        segmenter = scenes.segmenter(name)
+        images = [scenes.scene(name, 1000 + seed) for seed in range(count)]
+    else:
+        segmenter, images = source_models.load(name), splits.thinned(splits.source("voc"), count)
+    return make_masks(segmenter, images, WORK / "universal", how, progress=True)
 
 
-def universal(kind: type[Head], schedule: Schedule) -> Head:
-    masks = universal_masks()
+def universal(kind: type[Head], sources: dict[str, Any], schedule: Schedule) -> Head:
+    masks = [each for name, plan in sources.items() for each in masks_of(name, *plan)]
     torch.manual_seed(0)
     head = kind(None)
     print(fit(head, masks, WORK / "universal", schedule))
@@ -55,10 +57,14 @@ def camvid_images() -> ConcatDataset:
 
 HEADS = {
     "refiner-universal": lambda: universal(
-        MaskRefiner, Schedule(epochs=2, batch_size=4, lr=2e-3, crop=(256, 256), validation=0.04)
+        MaskRefiner,
+        SOURCES,
+        Schedule(epochs=2, batch_size=4, lr=2e-3, crop=(256, 256), validation=0.04),
     ),
     "diou-universal": lambda: universal(
-        IoUEstimator, Schedule(epochs=3, batch_size=4, lr=2e-3, crop=(256, 256), validation=0.04)
+        IoUEstimator,
+        SOURCES | STREETS,
+        Schedule(epochs=3, batch_size=8, lr=2e-3, crop=None, validation=0.04),
     ),
     "refiner-camvid": lambda: train_refiner(
         source_models.load("camvid"),

@@ -128,7 +128,9 @@ def test_compiled_results_outlive_later_calls_from_any_thread(method, lr):
     for result, image in zip(found, batch.split(1), strict=True):
         expected = eager.adapt(image)
         assert result.reports[0].status == expected.reports[0].status
-        torch.testing.assert_close(result.logits, expected.logits, atol=0.05, rtol=0, equal_nan=True)
+        torch.testing.assert_close(
+            result.logits, expected.logits, atol=0.05, rtol=0, equal_nan=True
+        )
 
 
 def test_photos_are_predicted_drawn_evaluated_and_tuned(tmp_path):

@@ -127,6 +127,19 @@ def test_faulty_folders_are_refused(tmp_path, monkeypatch, spoil, message):
         MaskRefiner.from_pretrained("runs/head")
 
 
+@pytest.mark.parametrize(
+    ("classes", "as_released"),
+    [(1, [0.561497, 0.702239]), (4, [0.563985, 0.665182]), (21, [0.150087, 0.281972])],
+)
+def test_an_estimator_of_format_1_scores_as_it_did(tmp_path, classes, as_released):
+    logits = 3 * images(2, classes, (64, 80))
+    maps = logits.sigmoid() if classes == 1 else logits.softmax(1)
+    opened = IoUEstimator.from_pretrained(Path(__file__).parent / "stored/estimator-format-1")
+    opened.save_pretrained(tmp_path)
+    for head in (opened, IoUEstimator.from_pretrained(tmp_path)):
+        assert head(maps).tolist() == pytest.approx(as_released, abs=1e-5)
+
+
 def test_logits_and_the_wrong_head_are_refused(refiner):
     with pytest.raises(ValueError, match="not logits"):
         refiner(images())

@@ -29,6 +29,12 @@ def test_stored_masks_keep_the_prediction_and_the_chosen_target(tmp_path, labels
     torch.testing.assert_close(logits.softmax(0), expected, atol=0.02, rtol=0)
 
 
+def test_masks_are_stored_from_scores_in_any_layout(tmp_path):
+    model = Toy(21, finish=lambda logits: logits.contiguous(memory_format=torch.channels_last))
+    (masks,) = make_masks(wrapped(model=model), [photo()], tmp_path, Degrading(0, 1))
+    assert [mask.shape for mask in masks] == [(21, 32, 40)] * 2
+
+
 @pytest.mark.parametrize(("train", "kind"), TRAINERS)
 @pytest.mark.parametrize("classes", [1, 4])
 def test_training_lowers_the_loss_without_labels(train, kind, classes):

@@ -52,9 +52,14 @@ def crop(tensor: Tensor, size: Sequence[int]) -> Tensor:
     return tensor[tuple(map(slice, (*tensor.shape[:2], *size)))]
 
 
-def rounded_up(size: Sequence[int], multiple: int) -> tuple[int, ...]:
+def cells(size: Sequence[int], cell: int) -> tuple[int, ...]:
+    """How many cells of that side cover each axis."""
     # Without negative numbers, which an exported graph would divide toward zero.
-    return tuple((side + multiple - 1) // multiple * multiple for side in size)
+    return tuple((side + cell - 1) // cell for side in size)
+
+
+def rounded_up(size: Sequence[int], multiple: int) -> tuple[int, ...]:
+    return tuple(count * multiple for count in cells(size, multiple))
 
 
 def scaled(size: Sequence[int], scale: float) -> tuple[int, ...]:

@@ -24,6 +24,8 @@ Values = dict[fx.Node, Tensor]
 # Each program holds its own casts of the weights. Further forms of call run uncompiled.
 MOST_PROGRAMS = 8
 _FEWEST_OPERATIONS = 30
+# Trees of CUDA graphs belong to one thread, and a server calls from many.
+_COMPILER_OPTIONS = {"freezing": True, "triton.cudagraph_trees": False}
 
 
 class Compiled:
@@ -85,13 +87,11 @@ class _Runner:
         uses_graphs = self._device.type == "cuda"
         if stage not in self._functions:
             module = self._program.module(stage)
-            options: Any = {"freezing": True, "triton.cudagraphs": uses_graphs}
+            options: Any = _COMPILER_OPTIONS | {"triton.cudagraphs": uses_graphs}
             is_worth_it = compiled and len(stage.nodes) > _FEWEST_OPERATIONS
             self._functions[stage] = (
                 torch.compile(module, dynamic=False, options=options) if is_worth_it else module
             )
-        if uses_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
         outputs = self._functions[stage](*(values[node] for node in stage.inputs))
         # The next replay of a CUDA graph overwrites its outputs.
         values |= zip(

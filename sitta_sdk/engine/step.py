@@ -12,7 +12,7 @@ from sitta_sdk.engine import guard
 from sitta_sdk.engine.method import Method
 from sitta_sdk.engine.parameters import ParameterVector
 from sitta_sdk.engine.scene import Scene
-from sitta_sdk.engine.step_size import FoundRate, GivenRate, Move
+from sitta_sdk.engine.step_size import FoundRate, GivenRate, Move, Slope
 
 # A power of two, so it is exact. Without it, per-pixel gradients underflow in fp16.
 _LOSS_SCALE = 1024.0
@@ -72,12 +72,12 @@ class Stepper:
         with torch.set_grad_enabled(method.differentiates != "nothing"):
             logits, size = scene.run(scene.image)
         loss = method.loss(scene, resize(logits, size))
-        gradient, pull = self._differentiate(loss, parameters)
+        slope = self._differentiate(loss, parameters)
         logits = logits.detach()
 
         verdict = self._judge(state, logits)
-        move = self._rule.advance(state.move, verdict.change, gradient, pull)
-        anchor_logits = self._kept(state.logits, logits, verdict.kept_share == 1)
+        move = self._rule.advance(state.move, verdict.change, slope)
+        anchor_logits = self._rule.kept(state.logits, logits, verdict.kept_share == 1)
         is_first = torch.zeros_like(state.is_first)
         state = State(move, anchor_logits, verdict.start, is_first, verdict.diverged)
         return state, loss.detach(), logits
@@ -91,11 +91,7 @@ class Stepper:
     def settle(self, state: State, logits: Tensor) -> tuple[Tensor, Verdict]:
         """The prediction to hand out for `logits`: an overshoot is taken back in output space."""
         verdict = self._judge(state, logits)
-        return self._kept(state.logits, logits, verdict.kept_share), verdict
-
-    def _kept(self, before: Tensor, after: Tensor, share: Tensor) -> Tensor:
-        """A given rate never takes a step back."""
-        return after if isinstance(self._rule, GivenRate) else _between(before, after, share)
+        return self._rule.kept(state.logits, logits, verdict.kept_share), verdict
 
     def _judge(self, state: State, logits: Tensor) -> Verdict:
         task, now = self._scene.task, guard.sketch(logits)
@@ -104,14 +100,14 @@ class Stepper:
         is_finite = ~guard.is_spoilt(logits)
         change = torch.where(is_finite, guard.change(task, before, now), torch.inf)
         share = self._rule.kept_share(change)
-        settled = _between(before, now, share)
+        settled = self._rule.kept(before, now, share)
         diverged = state.diverged | (~is_finite & (state.is_first | (share == 1)))
         if self._scene.settings.guard:
             drifted = guard.change(task, start, settled) > guard.MOST_DRIFT
             diverged = diverged | drifted | guard.has_exploded(start, settled)
         return Verdict(change, share, start, diverged)
 
-    def _differentiate(self, loss: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
+    def _differentiate(self, loss: Tensor, parameters: Tensor) -> Slope:
         outputs, self._scene.differentiated = self._scene.differentiated, []
         gradients: tuple[Tensor | None, ...] = (None,)
         if loss.requires_grad and self._checkpoints:
@@ -129,9 +125,5 @@ class Stepper:
                 "`params`, or wrap the module that computes the scores."
             )
         pulls = [gradient.abs().sum() for gradient in gradients[1:] if gradient is not None]
-        return gradients[0].div_(_LOSS_SCALE), sum(pulls, loss.new_zeros(())) / _LOSS_SCALE
-
-
-def _between(before: Tensor, after: Tensor, share: Tensor) -> Tensor:
-    # Exact at both ends, and on CPUs ten times faster than `torch.where` on large tensors.
-    return torch.lerp(before, after.nan_to_num(0.0, 0.0, 0.0), share.to(after.dtype))
+        pull = sum(pulls, loss.new_zeros(())) / _LOSS_SCALE
+        return Slope(parameters.detach(), gradients[0].div_(_LOSS_SCALE), pull)

@@ -24,6 +24,18 @@ class Move(NamedTuple):
     stride: Tensor
 
 
+class Slope(NamedTuple):
+    """The gradient at `parameters`. A rule may overwrite it, since it can be as large as the model.
+
+    Attributes:
+        pull: the L1 norm of the gradient with respect to the logits.
+    """
+
+    parameters: Tensor
+    gradient: Tensor
+    pull: Tensor
+
+
 @dataclass(frozen=True)
 class GivenRate:
     """The paper's SGD with momentum."""
@@ -33,9 +45,13 @@ class GivenRate:
     def kept_share(self, change: Tensor) -> Tensor:
         return torch.ones_like(change)
 
-    def advance(self, move: Move, change: Tensor, gradient: Tensor, pull: Tensor) -> Move:
-        update = torch.add(MOMENTUM * move.update, gradient, alpha=-self.lr)
-        return Move(move.anchor + move.update, update, move.stride)
+    def kept(self, before: Tensor, after: Tensor, share: Tensor) -> Tensor:
+        """No step is ever taken back."""
+        return after
+
+    def advance(self, move: Move, change: Tensor, slope: Slope) -> Move:
+        update = slope.gradient.mul_(-self.lr).add_(move.update, alpha=MOMENTUM)
+        return Move(slope.parameters, update, move.stride)
 
 
 @dataclass(frozen=True)
@@ -43,9 +59,9 @@ class FoundRate:
     """Steps sized in output space, where all models have the same units.
 
     To first order, a step of rate r lowers the loss by r·‖gradient‖². Moving every logit by s
-    against its own gradient would lower it by s·`pull`, the L1 norm of those gradients. Equating
-    the two gives a rate that depends on neither the loss's scale nor the parameters'. The next
-    pass shows what the step really did, and s is corrected, or the step is mostly taken back.
+    against its own gradient would lower it by s·`pull`. Equating the two gives a rate that
+    depends on neither the loss's scale nor the parameters'. The next pass shows what the step
+    really did, and s is corrected, or the step is mostly taken back.
     """
 
     reach: Tensor | float
@@ -54,7 +70,13 @@ class FoundRate:
         """How much of the last update may stand: all of it, unless it overshot."""
         return torch.where(change <= 2.5 * self.reach, 1.0, self.reach / change)
 
-    def advance(self, move: Move, change: Tensor, gradient: Tensor, pull: Tensor) -> Move:
+    def kept(self, before: Tensor, after: Tensor, share: Tensor) -> Tensor:
+        """The prediction that stands if only that share of the update does."""
+        # Exact at both ends, and on CPUs ten times faster than `torch.where` on large tensors.
+        return torch.lerp(before, after.nan_to_num(0.0, 0.0, 0.0), share.to(after.dtype))
+
+    def advance(self, move: Move, change: Tensor, slope: Slope) -> Move:
+        _, gradient, pull = slope
         share, squared_norm = self.kept_share(change), gradient.square().sum()
         accepted = (share == 1) & squared_norm.isfinite()
         correction = (self.reach / change).clamp(0.05, 2)
@@ -62,5 +84,5 @@ class FoundRate:
         rate = torch.where(accepted & (squared_norm > 0), stride * pull / squared_norm, 0.0)
         retry = torch.where(accepted, 0.0, share.clamp(0.05, 0.5))
         anchor = torch.addcmul(move.anchor, move.update, accepted.to(rate.dtype))
-        update = torch.addcmul(retry * move.update, gradient.nan_to_num(0.0, 0.0, 0.0), -rate)
+        update = gradient.nan_to_num_(0.0, 0.0, 0.0).mul_(-rate).addcmul_(move.update, retry)
         return Move(anchor, update, stride)

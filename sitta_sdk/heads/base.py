@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from sitta_sdk.bundled import bundled_models
 from sitta_sdk.files import PathLike, atomic, check_version, read_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 _Head = TypeVar("_Head", bound="Head")
@@ -91,7 +91,8 @@ class Head(nn.Module, ModelHubMixin, library_name="sitta-sdk", tags=["image-segm
                     f"{folder} has no {name}. Give a folder that `save_pretrained` wrote; "
                     "pickled weights are not read."
                 )
-        config = check_version(read_json(folder / CONFIG), FORMAT_VERSION, folder / CONFIG)
+        stored = read_json(folder / CONFIG)
+        config = check_version(stored, FORMAT_VERSION, folder / CONFIG)
         if (kind := config.pop("head", None)) != cls.kind:
             raise ValueError(
                 f"{folder} holds a head of kind {kind!r}, not {cls.kind!r}. "
@@ -101,7 +102,9 @@ class Head(nn.Module, ModelHubMixin, library_name="sitta-sdk", tags=["image-segm
         with torch.random.fork_rng(devices=[]):
             head = cls(**config | {"imagenet": False})
         try:
-            head.load_state_dict(load_file(folder / WEIGHTS))
+            head.load_state_dict(
+                head._added_since(stored["format_version"]) | load_file(folder / WEIGHTS)
+            )
         except (SafetensorError, RuntimeError) as error:
             raise ValueError(
                 f"{folder / WEIGHTS} is truncated, or does not fit {CONFIG}. Download or save the "
@@ -118,6 +121,10 @@ class Head(nn.Module, ModelHubMixin, library_name="sitta-sdk", tags=["image-segm
         from sitta_sdk.export.heads import export_head
 
         export_head(self, path)
+
+    def _added_since(self, version: int) -> dict[str, Tensor]:
+        """Weights that an older format lacks, set so that the head computes what it did."""
+        return {}
 
     def _save_pretrained(self, save_directory: Path) -> None:
         weights = {name: tensor.cpu().contiguous() for name, tensor in self.state_dict().items()}

@@ -51,3 +51,9 @@ class IoUEstimator(Head):
         """What "diou" minimises, for each image."""
         estimate = self._run(probabilities)
         return 1 - estimate if self.config["target"] == "miou" else estimate
+
+    def _added_since(self, version: int) -> dict[str, Tensor]:
+        if version >= 2 or not isinstance(self.network, UniversalEstimator):
+            return {}
+        added = self.network.neutral_additions()
+        return {f"network.{name}": weight for name, weight in added.items()}

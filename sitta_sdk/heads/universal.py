@@ -14,58 +14,26 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sitta_sdk.adapters.sizes import resize
-
-_STRIDE = 4
-_FEATURES = 8
-_FLOOR = 1e-4
-
-
-class Slots(NamedTuple):
-    """The K most prominent classes of each image, which bounds the cost at any class count.
-
-    Attributes:
-        classes: (B, K) their indices.
-        used: (B, K) 0 for a class that ties with one left out, so that order cannot break ties.
-        presence: (B, K) near 1 for a class that wins some pixel.
-        features: (B·K, 8, H/4, W/4).
-    """
-
-    classes: Tensor
-    used: Tensor
-    presence: Tensor
-    features: Tensor
-
-
-def slots_of(probabilities: Tensor, most: int) -> Slots:
-    # What no class claims: the background of a single channel, and nothing after a softmax.
-    rest = (1 - probabilities.sum(1, keepdim=True)).clamp_min(0)
-    top = torch.maximum(probabilities.amax(1, keepdim=True), rest)
-    lead = (probabilities / top).amax((2, 3))
-    prominence = F.pad(lead + probabilities.mean((2, 3)), (0, 1), value=-1.0).detach()
-    ranked = prominence.topk(torch.sym_min(most, probabilities.shape[1]) + 1)
-    index, used = ranked.indices[:, :-1], ranked.values[:, :-1] > ranked.values[:, -1:]
-
-    fine = probabilities[torch.arange(len(index), device=index.device)[:, None], index]
-    own, certainty = _pooled(fine), _pooled(top)
-    # A smooth stand-in for the argmax, so that gradients reach the segmenter.
-    won = _pooled((fine / top).square().square().square().square())
-    peak = F.max_pool2d(fine, _STRIDE, ceil_mode=True)
-    area = (won.mean((2, 3), keepdim=True) + _FLOOR).log() / 4 + 1
-    highest = peak.amax((2, 3), keepdim=True)
-    logs = (own + _FLOOR).log() / 4 + 1, (1.01 - certainty).log() / 2 + 1
-    maps = torch.broadcast_tensors(own, won, peak, certainty, *logs, area, highest)
-    features = torch.stack(maps, dim=-1).flatten(0, 1).permute(0, 3, 1, 2)
-    return Slots(index, used.to(fine.dtype), lead.gather(1, index) ** 32, features)
-
-
-def _pooled(maps: Tensor) -> Tensor:
-    return F.avg_pool2d(maps, _STRIDE, ceil_mode=True)
+from sitta_sdk.heads.slots import (
+    FEATURES,
+    FLOOR,
+    STATISTICS,
+    STRIDE,
+    Slots,
+    slots_of,
+    statistics_of,
+)
+from sitta_sdk.tasks import log_odds
 
 
 def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
     layer = nn.Conv2d(inputs, outputs, 3, stride, padding=1)
     nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
     return nn.Sequential(layer, nn.ReLU())
+
+
+def _perceptron(inputs: int, width: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, outputs))
 
 
 def _over_classes(features: Tensor, used: Tensor) -> Tensor:
@@ -78,7 +46,7 @@ def _over_classes(features: Tensor, used: Tensor) -> Tensor:
 class _Encoder(nn.Module):
     def __init__(self, widths: tuple[int, ...]) -> None:
         super().__init__()
-        self.stem = _convolution(_FEATURES, widths[0])
+        self.stem = _convolution(FEATURES, widths[0])
         pairs = list(itertools.pairwise(widths))
         self.reduce = nn.ModuleList(_convolution(before, after, 2) for before, after in pairs)
         self.mix = nn.ModuleList(_convolution(2 * after, after) for _, after in pairs)
@@ -105,7 +73,7 @@ class UniversalRefiner(nn.Module):
         super().__init__()
         self.encoder = _Encoder(self.widths)
         deepest = self.widths[-1]
-        self.context = nn.Sequential(nn.Linear(2 * deepest, 64), nn.ReLU(), nn.Linear(64, deepest))
+        self.context = _perceptron(2 * deepest, 64, deepest)
         pairs = list(itertools.pairwise(reversed(self.widths)))
         self.narrow = nn.ModuleList(nn.Conv2d(before, after, 1) for before, after in pairs)
         self.merge = nn.ModuleList(_convolution(after, after) for _, after in pairs)
@@ -126,15 +94,24 @@ class UniversalRefiner(nn.Module):
         coarse = coarse.scatter(
             1, slots.classes[..., None, None].expand_as(corrections), corrections
         )
-        fine = resize(coarse, [side * _STRIDE for side in coarse.shape[2:]])
-        logits = (probabilities + _FLOOR).log() + fine[..., : size[0], : size[1]]
+        fine = resize(coarse, [side * STRIDE for side in coarse.shape[2:]])
+        logits = (probabilities + FLOOR).log() + fine[..., : size[0], : size[1]]
         # Without a branch, so that an exported graph takes any class count.
         is_binary = logits.new_ones(classes).sum() == 1
-        return logits - is_binary * (1 - probabilities[:, :1] + _FLOOR).log()
+        return logits - is_binary * (1 - probabilities[:, :1] + FLOOR).log()
+
+
+class Estimate(NamedTuple):
+    """The mIoU (B,), and for each slot (B, K) its IoU and the logit that it was overlooked."""
+
+    miou: Tensor
+    ious: Tensor
+    overlooked: Tensor
+    slots: Slots
 
 
 class UniversalEstimator(nn.Module):
-    """Estimates each predicted class's IoU and how many classes were missed, then averages."""
+    """Corrects each predicted class's expected IoU, guesses the missed classes, and averages."""
 
     widths = (16, 16, 32, 48)
     slots = 16
@@ -143,28 +120,46 @@ class UniversalEstimator(nn.Module):
         super().__init__()
         self.encoder = _Encoder(self.widths)
         # Each level averaged where the class is, and the deepest one over the whole image.
-        inputs = _FEATURES + sum(self.widths) + 2 * self.widths[-1]
+        inputs = FEATURES + sum(self.widths) + 2 * self.widths[-1]
         self.describe = nn.Sequential(nn.Linear(inputs, 96), nn.ReLU())
-        self.iou = nn.Sequential(nn.Linear(2 * 96, 64), nn.ReLU(), nn.Linear(64, 1))
+        self.describe_statistics = _perceptron(STATISTICS, 96, 96)
+        self.trust = nn.Parameter(torch.ones(1))
+        self.iou, self.overlooked = _perceptron(2 * 96, 64, 1), _perceptron(2 * 96, 64, 1)
+        # For the classes that have no slot.
         self.missed = nn.Linear(96, 1)
 
     def forward(self, probabilities: Tensor) -> Tensor:
-        return self.with_classes(probabilities)[0]
+        return self.with_classes(probabilities).miou
 
-    def with_classes(self, probabilities: Tensor) -> tuple[Tensor, Tensor, Slots]:
-        """The mIoU (B,), the IoU of each slot (B, K), and the slots."""
+    def with_classes(self, probabilities: Tensor) -> Estimate:
         slots = slots_of(probabilities, self.slots)
-        levels, where = self.encoder(slots), slots.features[:, 1:2] + _FLOOR**2
+        statistics, weights = statistics_of(slots), slots.presence * slots.used
+        own = self._described_maps(slots) + self.describe_statistics(2 * statistics - 1)
+        scene = (own * weights[..., None]).sum(1) / (weights.sum(1, keepdim=True) + 0.1)
+        both = torch.cat([own, scene[:, None].expand_as(own)], dim=2)
+
+        expected = log_odds(statistics[..., 0].clamp(1e-3, 0.99))
+        ious = (self.trust * expected + self.iou(both)[..., 0]).sigmoid()
+        overlooked = self.overlooked(both)[..., 0].to(weights.dtype)
+        counted = weights + (slots.used - weights) * overlooked.sigmoid()
+        classes = counted.sum(1) + F.softplus(self.missed(scene)[:, 0].to(weights.dtype) - 2)
+        return Estimate((ious * weights).sum(1) / classes, ious, overlooked, slots)
+
+    def neutral_additions(self) -> dict[str, Tensor]:
+        """The weights that format 1 lacks, set so that they change no estimate."""
+        added = {
+            name: torch.zeros_like(weight)
+            for name, weight in self.state_dict().items()
+            if name.startswith(("describe_statistics", "trust", "overlooked"))
+        }
+        added["overlooked.2.bias"] -= 30
+        return added
+
+    def _described_maps(self, slots: Slots) -> Tensor:
+        levels, where = self.encoder(slots), slots.features[:, 1:2] + FLOOR**2
         parts = [_summary(levels[-1])]
         for level in (slots.features, *levels):
             if level.shape[2:] != where.shape[2:]:
                 where = F.avg_pool2d(where, 2, ceil_mode=True)
             parts.append((level * where).sum((2, 3)) / where.sum((2, 3)))
-        own = self.describe(torch.cat(parts, dim=1)).unflatten(0, slots.classes.shape)
-
-        weights = slots.presence * slots.used
-        scene = (own * weights[..., None]).sum(1) / (weights.sum(1, keepdim=True) + 0.1)
-        ious = self.iou(torch.cat([own, scene[:, None].expand_as(own)], dim=2))[..., 0]
-        ious, missed = ious.to(weights.dtype).sigmoid(), self.missed(scene)[:, 0]
-        classes = weights.sum(1) + F.softplus(missed.to(weights.dtype) - 2)
-        return (ious * weights).sum(1) / classes, ious, slots
+        return self.describe(torch.cat(parts, dim=1)).unflatten(0, slots.classes.shape)

@@ -82,8 +82,7 @@ def mean_of(scene: Scene, votes: list[Vote]) -> Tensor:
     shares = weights / weights.sum()
     mean = shares[0] * task.probabilities(plain)
     for (view, _, logits, _), share in zip(votes[1:], shares[1:], strict=True):
-        coarse = [-(-side // view.grain) for side in scene.size]
         if view.grain > 1:
-            logits = sizes.blurred(logits - plain, coarse).add_(plain)
+            logits = sizes.blurred(logits - plain, sizes.cells(scene.size, view.grain)).add_(plain)
         mean.addcmul_(task.probabilities(logits), share)
     return task.logits(mean, like=plain)

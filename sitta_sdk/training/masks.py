@@ -123,7 +123,7 @@ def _write(
     threshold = getattr(clean.task, "threshold", None)
     logits = torch.cat([_as_bytes(resize(each, size), threshold is None) for each in versions])
     with atomic(path) as partial:
-        tensors = {"logits": logits.cpu(), "target": target.short().cpu().contiguous()}
+        tensors = {"logits": logits.contiguous(), "target": target.short().contiguous()}
         save_file(tensors, partial, {"threshold": str(threshold or "")})
 
 

@@ -18,6 +18,7 @@ from sitta_sdk.heads.universal import UniversalEstimator, UniversalRefiner
 from sitta_sdk.tasks import Task
 
 _CROSS_ENTROPY_SHARE = 0.3
+_MISSES_SHARE = 0.5
 _SHARPENING = 3.0
 # A stray class of 400 pixels counts a quarter. At full weight, real small classes get erased too.
 _STRAY_WEIGHT = 0.04
@@ -77,16 +78,24 @@ def _soft_miou(task: Task, logits: Tensor, truth: Tensor, valid: Tensor) -> Tens
 
 
 def _true_ious(masks: Tensor, targets: Tensor, classes: int) -> Tensor:
-    """(B, 1 + C): each image's mIoU, which is 1 if there is nothing to find, and each class's."""
+    """(B, 1 + C): each image's mIoU, 1 if there is nothing to find; each class's, -1 if absent."""
     counts = [Counts.of(mask, target, classes) for mask, target in zip(masks, targets, strict=True)]
-    rows = [[np.nan_to_num(each.miou / 100, nan=1), *each.iou] for each in counts]
+    rows = [
+        [np.nan_to_num(each.miou / 100, nan=1), *np.where(each.present, each.iou, -1)]
+        for each in counts
+    ]
     return torch.tensor(rows)
 
 
 def _estimator_loss(head: Head, inputs: Tensor, ious: Tensor, task: Task) -> Tensor:
-    """L1 on the mIoU; the universal network is also told each predicted class's IoU."""
+    """L1 on the mIoU; the universal network is also told about each class."""
     if not isinstance(head.network, UniversalEstimator):
         return F.l1_loss(head.network(inputs), ious[:, 0])
-    miou, by_slot, slots = head.network.with_classes(inputs)
-    errors = (by_slot - ious[:, 1:].gather(1, slots.classes)).abs() * slots.presence
-    return F.l1_loss(miou, ious[:, 0]) + (errors.sum(1) / (slots.presence.sum(1) + 0.1)).mean()
+    miou, by_slot, overlooked, slots = head.network.with_classes(inputs)
+    truth = ious[:, 1:].gather(1, slots.classes)
+    errors = (by_slot - truth.clamp_min(0)).abs() * slots.presence
+    misses = F.binary_cross_entropy_with_logits(
+        overlooked, (truth >= 0).float(), 1 - slots.presence
+    )
+    by_class = (errors.sum(1) / (slots.presence.sum(1) + 0.1)).mean() + _MISSES_SHARE * misses
+    return F.l1_loss(miou, ious[:, 0]) + by_class
