@@ -20,6 +20,7 @@ from stages import PAPER_METHODS
 from timing import Arithmetic
 
 from sitta_sdk import TTASegmenter, evaluate, tune
+from sitta_sdk.evaluation.trials import search_space
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ PLANS = {
 TUNING_IMAGES, TUNING_CROP = 16, 192
 
 
-def candidates(model: str) -> dict[str, list[dict[str, Any]]]:
+def candidates(model: str, base: TTASegmenter) -> dict[str, list[dict[str, Any]]]:
     shares = (0.0,) if model == "voc-dino" else (0.02, 0.1, 0.2)
     found = {
         "self-adaptation": [
@@ -63,6 +64,9 @@ def candidates(model: str) -> dict[str, list[dict[str, Any]]]:
         name = next(name for name in best_first if name.split()[0] == method)
         best = dict(zip(("method", "params", "loss"), name.split(), strict=False))
         found[method] = [best | own | {key: best_first[name][key] for key in ("lr", "steps")}]
+    if "head" not in found["diou"][0]:
+        # A rate suits one estimator only, and the quick studies ran with another.
+        found["diou"] = search_space(base, "diou", steps=4)
     return found
 
 
@@ -82,7 +86,8 @@ def tuned(model: str, base: TTASegmenter, space: list[dict[str, Any]]) -> dict[s
 def measure(model: str) -> dict[str, Any]:
     plan, base = PLANS[model], source_models.load(model, "none")
     unguarded = base.with_options(guard=False)
-    chosen = {name: tuned(model, unguarded, space) for name, space in candidates(model).items()}
+    spaces = candidates(model, unguarded)
+    chosen = {name: tuned(model, unguarded, space) for name, space in spaces.items()}
     segmenters = {name: unguarded.with_options(**options) for name, options in chosen.items()}
     own = ["none", "auto"] + ["stats"] * (model != "voc-dino")
     segmenters |= {name: base.with_options(method=name) for name in own}

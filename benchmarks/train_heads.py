@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import scenes
 import source_models
 import splits
 import torch
+from torch import Tensor
 from torch.utils.data import ConcatDataset
 
 from sitta_sdk import IoUEstimator, MaskRefiner, train_iou_estimator, train_refiner
@@ -42,8 +43,31 @@ def masks_of(name: str, count: int, how: Degrading) -> list[list[StoredMask]]:
     return make_masks(segmenter, images, WORK / "universal", how, progress=True)
 
 
-def universal(kind: type[Head], sources: dict[str, Any], schedule: Schedule) -> Head:
-    masks = [each for name, plan in sources.items() for each in masks_of(name, *plan)]
+class Merged(StoredMask):
+    """The same prediction with its classes merged at random, as from a model of a few classes."""
+
+    def read(self, window: tuple[slice, slice]) -> tuple[Tensor, Tensor]:
+        logits, target = super().read(window)
+        random = np.random.default_rng([int(self.path.stem, 16), self.index])
+        groups = torch.from_numpy(random.permutation(len(logits)) % random.integers(2, 11))
+        merged = [logits[groups == group].logsumexp(0) for group in groups.unique()]
+        return torch.stack(merged) * random.uniform(0.6, 1.2), groups[target].where(target >= 0, -1)
+
+
+def refiner_masks() -> list[list[StoredMask]]:
+    return [masks for name, plan in SOURCES.items() for masks in masks_of(name, *plan)]
+
+
+def estimator_masks() -> list[list[StoredMask]]:
+    """Without merged photos, only streets have few classes, and any absent one seems missed."""
+    return [
+        masks + [Merged(**vars(mask)) for mask in masks if name.startswith("voc")]
+        for name, plan in (SOURCES | STREETS).items()
+        for masks in masks_of(name, *plan)
+    ]
+
+
+def universal(kind: type[Head], masks: list[list[StoredMask]], schedule: Schedule) -> Head:
     torch.manual_seed(0)
     head = kind(None)
     print(fit(head, masks, WORK / "universal", schedule))
@@ -58,12 +82,12 @@ def camvid_images() -> ConcatDataset:
 HEADS = {
     "refiner-universal": lambda: universal(
         MaskRefiner,
-        SOURCES,
+        refiner_masks(),
         Schedule(epochs=2, batch_size=4, lr=2e-3, crop=(256, 256), validation=0.04),
     ),
     "diou-universal": lambda: universal(
         IoUEstimator,
-        SOURCES | STREETS,
+        estimator_masks(),
         Schedule(epochs=3, batch_size=8, lr=2e-3, crop=None, validation=0.04),
     ),
     "refiner-camvid": lambda: train_refiner(

@@ -80,7 +80,7 @@ class Multiclass(Task):
         return _over_classes(torch.softmax, logits)
 
     def logits(self, probabilities: Tensor, like: Tensor) -> Tensor:
-        return logarithm(probabilities) + like.amax(1, keepdim=True)
+        return logarithm(probabilities).add_(like.amax(1, keepdim=True))
 
     def decisions(self, logits: Tensor) -> Tensor:
         # On CPUs, `max` finds the indices along a leading axis several times faster than `argmax`.

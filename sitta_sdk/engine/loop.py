@@ -125,7 +125,7 @@ class Adaptation:
         self, replica: Replica, precision: Precision, adapted: list[Tensor], kept: dict[str, Any]
     ) -> Ending:
         method, self.precision = self.job.method, precision
-        precision.convert(self.job.model, replica, adapted)
+        precision.convert(replica, adapted)
         scene = self.scene = Scene(replica.module, self.source, self.settings, precision, self.flow)
         scene.kept |= kept
         scene.end_if = self._answer_if
@@ -135,7 +135,7 @@ class Adaptation:
             affordable = min(self.settings.steps * method.passes_per_step, scene.passes_left - 1)
             steps = int(affordable) // method.passes_per_step
             if steps > 0:
-                vector = ParameterVector(replica, adapted, channels_last=precision.fast)
+                vector = ParameterVector(replica, adapted, precision)
                 logits = self._descend(scene, vector, steps)
             elif logits is None:
                 is_stuck = scene.passes_left < 1 or not self._prepares

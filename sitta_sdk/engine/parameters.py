@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sitta_sdk.adapters.families import class_names_of
+from sitta_sdk.engine.precision import Precision
 from sitta_sdk.engine.replica import Replica
 
 
@@ -75,10 +76,10 @@ def _matching(named: dict[str, nn.Parameter], pattern: str) -> list[Tensor]:
 class ParameterVector:
     """The adapted tensors end to end, so that an update is one operation for any model."""
 
-    def __init__(self, replica: Replica, originals: Sequence[Tensor], channels_last: bool) -> None:
+    def __init__(self, replica: Replica, originals: Sequence[Tensor], precision: Precision) -> None:
         self._replica, self._originals = replica, originals
         # Kernels lie in the layout of the passes, or each convolution would rearrange its own.
-        self._moved = [channels_last and original.ndim == 4 for original in originals]
+        self._moved = [precision.rearranges(original) for original in originals]
         self._templates = [
             tensor.movedim(1, -1) if is_moved else tensor
             for tensor, is_moved in zip(map(replica.tensor, originals), self._moved, strict=True)

@@ -14,6 +14,7 @@ from sitta_sdk.engine.replica import Replica
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.float64: "fp64"}
+_HALVES = (torch.float16, torch.bfloat16)
 _REFUSAL = re.compile("type|float|half|contiguous|stride|not implemented|autocast", re.IGNORECASE)
 
 
@@ -37,33 +38,35 @@ class Precision:
         return torch.autocast(device.type, self.autocast, enabled=enabled, cache_enabled=False)
 
     def converted(self, tensor: Tensor) -> Tensor:
-        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
-        return tensor.float() if self.fast and is_half else tensor
+        return tensor.float() if self.fast and tensor.dtype in _HALVES else tensor
 
     def laid_out(self, image: Tensor) -> Tensor:
         if self.fast and image.ndim == 4:
             return image.contiguous(memory_format=torch.channels_last)
         return image
 
-    def convert(self, model: nn.Module, replica: Replica, adapted: Collection[Tensor]) -> None:
+    def rearranges(self, weight: Tensor) -> bool:
+        """Whether it goes channels-last. A 1×1 kernel suits any input, unless it is told one."""
+        return self.fast and weight.ndim == 4 and weight.shape[2:] != (1, 1)
+
+    def convert(self, replica: Replica, adapted: Collection[Tensor]) -> None:
         """Cast the copy's frozen weights once, rather than in every pass."""
         if not self.fast:
             return
         if torch.__version__ < "2.14":
             # There, GroupNorm's backward pass can crash the process on a channels-last input.
-            for layer in replica.module.modules():
-                if isinstance(layer, nn.GroupNorm):
-                    layer.register_forward_pre_hook(_contiguous_for_backward)
-        layers = (m for m in model.modules() if isinstance(m, (nn.modules.conv._ConvNd, nn.Linear)))
-        frozen = {id(layer._parameters.get("weight")) for layer in layers} - set(map(id, adapted))
+            for layer in replica.layers(nn.GroupNorm):
+                layer.register_forward_pre_hook(_contiguous_for_backward)
+        layers = replica.layers((nn.modules.conv._ConvNd, nn.Linear))
+        frozen = {id(layer._parameters.get("weight")) for layer in layers}
+        frozen -= {id(replica.tensor(original)) for original in adapted}
         for original in replica.originals():
-            tensor = replica.tensor(original)
-            if id(original) not in frozen:
-                replica.put(original, self.converted(tensor))
-                continue
-            layout = torch.channels_last if tensor.ndim == 4 else torch.preserve_format
-            dtype = self.autocast or torch.promote_types(tensor.dtype, torch.float32)
-            replica.put(original, tensor.to(dtype, memory_format=layout))
+            if id(tensor := replica.tensor(original)) in frozen:
+                layout = torch.channels_last if self.rearranges(tensor) else torch.preserve_format
+                dtype = self.autocast or torch.promote_types(tensor.dtype, torch.float32)
+                replica.put(original, tensor.to(dtype, memory_format=layout))
+            elif tensor.dtype in _HALVES:
+                replica.put(original, tensor.float())
 
 
 def _contiguous_for_backward(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

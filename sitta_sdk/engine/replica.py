@@ -38,6 +38,7 @@ class Replica:
         self._copies: dict[int, Any] = {}
         self._slots: dict[int, list[tuple[Any, str]]] = defaultdict(list)
         self._originals: dict[int, Tensor] = {}
+        self._layers: list[nn.Module] = []
         self.module: nn.Module = self._copy(model)
 
     def tensor(self, original: Tensor) -> Tensor:
@@ -47,6 +48,10 @@ class Replica:
 
     def originals(self) -> list[Tensor]:
         return list(self._originals.values())
+
+    def layers(self, kinds: type | tuple[type, ...]) -> list[nn.Module]:
+        """The copy's modules of those classes, without another walk of the tree."""
+        return [layer for layer in self._layers if isinstance(layer, kinds)]
 
     def put(self, original: Tensor, tensor: Tensor) -> None:
         """Replace a parameter or buffer in the copy, in every place that it is tied to."""
@@ -68,7 +73,8 @@ class Replica:
             return twin
         if kind in (dict, OrderedDict, defaultdict):
             items = self._copies[id(value)] = value.copy()
-            items.update({key: self._copy(item) for key, item in list(items.items())})
+            for key, item in list(items.items()):
+                items[key] = self._copy(item)
             return items
         if kind in (list, tuple):
             return kind([item if type(item) in _PLAIN else self._copy(item) for item in value])
@@ -80,18 +86,19 @@ class Replica:
         if isinstance(module, torch.jit.ScriptModule):
             return self._copy_script(module)
         twin = self._copies[id(module)] = object.__new__(type(module))
-        vars(twin).update(vars(module))
-        for name, value in [item for item in vars(twin).items() if type(item[1]) not in _PLAIN]:
+        state = vars(twin)
+        state.update(vars(module))
+        for name, value in list(state.items()):
             # Most of a module's attributes are empty tables of hooks.
             if name in _TABLES and not value:
-                vars(twin)[name] = value.copy()
+                state[name] = value.copy()
             elif name in _HOOKS:
                 hooks = {key: self._rebound(hook, only="self") for key, hook in value.items()}
-                vars(twin)[name] = OrderedDict(hooks)
-            else:
-                vars(twin)[name] = self._copy(value)
+                state[name] = OrderedDict(hooks)
+            elif type(value) not in _PLAIN:
+                state[name] = self._copy(value)
         # Not `eval()`: some layers override it to merge weights in place.
-        vars(twin).update(training=False, _compiled_call_impl=None)
+        state.update(training=False, _compiled_call_impl=None)
         self._record_slots(module, twin)
         return twin
 
@@ -105,6 +112,7 @@ class Replica:
         return twin
 
     def _record_slots(self, module: nn.Module, twin: nn.Module) -> None:
+        self._layers.append(twin)
         for table in ("_parameters", "_buffers"):
             for name, tensor in getattr(module, table).items():
                 if tensor is not None:

@@ -73,7 +73,7 @@ def _convolution(
 def _transposed(gradient: Tensor, size: Sizes, along: Callable[[Tensor, int], Tensor]) -> Tensor:
     """For an operator that is linear along each axis: `along(rows, axis)` is its 1D form."""
     for axis, side in enumerate(size):
-        matrix = along(torch.eye(side, dtype=gradient.dtype, device=gradient.device)[None], axis)[0]
+        matrix = along(torch.eye(side, dtype=gradient.dtype)[None], axis)[0]
         last = axis - len(size)
         if last == -2:
             gradient = matrix @ gradient
