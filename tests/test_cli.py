@@ -113,11 +113,11 @@ def test_a_transformers_folder_brings_its_preprocessing_and_names(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "method", "start", "data"),
-    [("refiner", "ref", "refiner", "--images images"), ("estimator", "diou", "diou", DATA)],
+    ("method", "start", "data"),
+    [("ref", "refiner", "--images images"), ("diou", "diou", DATA)],
 )
-def test_a_trained_head_can_be_evaluated(tmp_path, kind, method, start, data):
-    training = f"train mine.py:wrapped {data} --kind {kind} --head {start}-universal --epochs 1"
+def test_a_trained_head_can_be_evaluated(tmp_path, method, start, data):
+    training = f"train mine.py:wrapped {data} --head {start}-universal --epochs 1"
     assert "Best validation loss" in sitta(f"{training} --out head").output
     assert len(list((tmp_path / "head").iterdir())) == 3
     assert "holds a model already" in sitta(f"{training} --out head").output

@@ -18,7 +18,9 @@ def train(
     model: ModelOptions,
     data: DataOptions,
     out: Annotated[Path, Option(help="The folder for the head.")],
-    kind: Annotated[str, Option(help="refiner or estimator.")] = "refiner",
+    kind: Annotated[
+        str | None, Option(help="refiner or estimator; that of --head, or else refiner.")
+    ] = None,
     head: Annotated[str | None, Option(help="A head to fine-tune: name, folder or repo.")] = None,
     attack_steps: Annotated[int, Option(help="Masks from an attack, for each image.")] = 5,
     corruptions: Annotated[int, Option(help="Masks from corruptions, for each image.")] = 0,
@@ -28,6 +30,10 @@ def train(
     crop: Annotated[str | None, Option(help="HEIGHT,WIDTH of the training windows.")] = None,
 ) -> None:
     """Train a head for a model. Masks are optional, and a killed run goes on when repeated."""
+    # Imported late, so that --help need not wait for torch.
+    from sitta_sdk.heads.base import kind_of
+
+    kind = kind or (head and kind_of(head)) or "refiner"
     trainers = {"refiner": "train_refiner", "estimator": "train_iou_estimator"}
     if kind not in trainers:
         raise ValueError(f"Unknown --kind {kind!r}. Choose refiner or estimator.")
