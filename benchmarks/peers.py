@@ -65,7 +65,7 @@ def candidates(model: str, base: TTASegmenter) -> dict[str, list[dict[str, Any]]
         best = dict(zip(("method", "params", "loss"), name.split(), strict=False))
         found[method] = [best | own | {key: best_first[name][key] for key in ("lr", "steps")}]
     if "head" not in found["diou"][0]:
-        # A rate suits one estimator only, and the quick studies ran with another.
+        # A rate suits one estimator only, and a stored study does not say which it had.
         found["diou"] = search_space(base, "diou", steps=4)
     return found
 

@@ -96,7 +96,7 @@ def scene(kind: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def segmenter(kind: str) -> TTASegmenter:
-    """A small model of these scenes, trained on first use in about a minute."""
+    """A small model of these scenes, trained on first use in a few minutes."""
     torch.manual_seed(0)
     classes, path = CLASSES[kind], weights_path(f"scenes-{kind}")
     # From ImageNet weights, a model fails as real ones do: under noise, confidently.

@@ -114,7 +114,11 @@ def test_a_transformers_folder_brings_its_preprocessing_and_names(tmp_path):
 
 @pytest.mark.parametrize(
     ("method", "start", "data"),
-    [("ref", "refiner", "--images images"), ("diou", "diou", DATA)],
+    [
+        ("ref", "refiner", "--images images"),
+        ("diou", "diou", DATA),
+        ("diou", "diou", f"{DATA} --kind estimator"),
+    ],
 )
 def test_a_trained_head_can_be_evaluated(tmp_path, method, start, data):
     training = f"train mine.py:wrapped {data} --head {start}-universal --epochs 1"

@@ -14,7 +14,7 @@ from sitta_sdk.engine.replica import Replica
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.float64: "fp64"}
-_HALVES = (torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
 _REFUSAL = re.compile("type|float|half|contiguous|stride|not implemented|autocast", re.IGNORECASE)
 
 
@@ -38,7 +38,7 @@ class Precision:
         return torch.autocast(device.type, self.autocast, enabled=enabled, cache_enabled=False)
 
     def converted(self, tensor: Tensor) -> Tensor:
-        return tensor.float() if self.fast and tensor.dtype in _HALVES else tensor
+        return tensor.float() if self.fast and tensor.dtype in HALVES else tensor
 
     def laid_out(self, image: Tensor) -> Tensor:
         if self.fast and image.ndim == 4:
@@ -65,7 +65,7 @@ class Precision:
                 layout = torch.channels_last if self.rearranges(tensor) else torch.preserve_format
                 dtype = self.autocast or torch.promote_types(tensor.dtype, torch.float32)
                 replica.put(original, tensor.to(dtype, memory_format=layout))
-            elif tensor.dtype in _HALVES:
+            elif tensor.dtype in HALVES:
                 replica.put(original, tensor.float())
 
 

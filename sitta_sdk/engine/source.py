@@ -13,7 +13,7 @@ from sitta_sdk.adapters.call import Call
 from sitta_sdk.adapters.containers import map_tensors
 from sitta_sdk.adapters.fitting import Fit, Fitter
 from sitta_sdk.adapters.outputs import Reader, find_scores
-from sitta_sdk.engine.precision import caller_precision
+from sitta_sdk.engine.precision import HALVES, caller_precision
 from sitta_sdk.engine.replica import Replica
 from sitta_sdk.engine.settings import Settings
 from sitta_sdk.tasks import Task, choose_task
@@ -130,5 +130,4 @@ class Source:
 
 
 def _as_fp32(tensor: Tensor) -> Tensor:
-    is_half = tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.detach().to(torch.float32 if is_half else tensor.dtype)
+    return tensor.detach().to(torch.float32 if tensor.dtype in HALVES else tensor.dtype)

@@ -19,7 +19,6 @@ class Slots(NamedTuple):
     Attributes:
         classes: (B, K) their indices.
         used: (B, K) 0 for a class that ties with one left out, so that order cannot break ties.
-        presence: (B, K) near 1 for a class that wins some pixel.
         features: (B·K, 8, H/4, W/4).
         lead: (B, K) the highest ratio of its probability to the winner's.
         soft, hard: (B, K, H, W) its probability, and near 1 where it wins.
@@ -27,11 +26,15 @@ class Slots(NamedTuple):
 
     classes: Tensor
     used: Tensor
-    presence: Tensor
     features: Tensor
     lead: Tensor
     soft: Tensor
     hard: Tensor
+
+    @property
+    def presence(self) -> Tensor:
+        """(B, K) near 1 for a class that wins some pixel."""
+        return self.lead**32
 
 
 def slots_of(probabilities: Tensor, most: int) -> Slots:
@@ -53,8 +56,7 @@ def slots_of(probabilities: Tensor, most: int) -> Slots:
     logs = (own + FLOOR).log() / 4 + 1, (1.01 - certainty).log() / 2 + 1
     maps = torch.broadcast_tensors(own, won, peak, certainty, *logs, area, highest)
     features = torch.stack(maps, dim=-1).flatten(0, 1).permute(0, 3, 1, 2)
-    lead = lead.gather(1, index)
-    return Slots(index, used.to(fine.dtype), lead**32, features, lead, fine, hard)
+    return Slots(index, used.to(fine.dtype), features, lead.gather(1, index), fine, hard)
 
 
 def statistics_of(slots: Slots) -> Tensor:
