@@ -60,12 +60,14 @@ class Step(Prediction):
 class Result(Prediction):
     """The adapted prediction, the source's, and a report for each image."""
 
-    raw_source_logits: Tensor
+    raw_source_logits: Tensor | None
     reports: list[Report]
 
     @cached_property
     def source(self) -> Prediction:
         """The unadapted model's `logits`, `probabilities` and `mask`."""
+        if self.raw_source_logits is None:
+            raise ValueError("The source prediction was not kept. Leave `keep_source=False` out.")
         return Prediction(self.raw_source_logits, self.size, self.task)
 
     @property

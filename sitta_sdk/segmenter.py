@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -18,7 +18,7 @@ from sitta_sdk.adapters.outputs import Select
 from sitta_sdk.adapters.preprocess import model_input
 from sitta_sdk.engine.driver import Driver
 from sitta_sdk.engine.flow import Ending
-from sitta_sdk.engine.loop import Job
+from sitta_sdk.engine.loop import Job, Wanted
 from sitta_sdk.engine.method import Method
 from sitta_sdk.engine.parameters import select_parameters
 from sitta_sdk.engine.settings import Report
@@ -136,20 +136,31 @@ class TTASegmenter(nn.Module):
         return join_batch(outputs)
 
     def adapt(
-        self, *args: Any, on_step: Callable[[Step], None] | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        on_step: Callable[[Step], None] | None = None,
+        keep_source: bool = True,
+        **kwargs: Any,
     ) -> Result:
         """Adapt to each image, given the model's own arguments, and return a `Result`.
 
-        `on_step` is handed each image's prediction after each update.
+        `on_step` is handed each image's prediction after each update. With `keep_source=False`
+        the result has no `source`, which saves a pass where the method itself needs none.
         """
         call = Call.of(args, kwargs)
-        return self._result(call, tuple(call.images.shape[2:]), on_step)
+        return self._result(call, tuple(call.images.shape[2:]), on_step, keep_source)
 
-    def predict(self, photo: Photo, *, on_step: Callable[[Step], None] | None = None) -> Result:
+    def predict(
+        self,
+        photo: Photo,
+        *,
+        on_step: Callable[[Step], None] | None = None,
+        keep_source: bool = True,
+    ) -> Result:
         """Adapt to a path, PIL image or uint8 array (H, W, channels); a result at its size."""
         pixels = read_pixels(photo)
         image = self.as_model_input(model_input(self.options.preprocess, pixels))
-        return self._result(Call.of((image,), {}), pixels.shape[:2], on_step)
+        return self._result(Call.of((image,), {}), pixels.shape[:2], on_step, keep_source)
 
     def as_model_input(self, images: Tensor) -> Tensor:
         """Move a tensor to the model's device and, if it is floating point, to its dtype."""
@@ -209,25 +220,27 @@ class TTASegmenter(nn.Module):
         return getattr(self.wrapped, name)
 
     def _result(
-        self, call: Call, size: tuple[int, ...], on_step: Callable[[Step], None] | None
+        self,
+        call: Call,
+        size: tuple[int, ...],
+        on_step: Callable[[Step], None] | None,
+        keep_source: bool,
     ) -> Result:
         def hand_out(index: int, step: int, logits: Tensor, task: Task) -> None:
             assert on_step is not None
             on_step(Step(logits, size, task, index, step))
 
-        logits, source_logits, reports, task = [], [], [], None
-        for ending, report in self._adapt_each(call, "source", hand_out if on_step else None):
-            logits.append(ending.logits)
-            source_logits.append(ending.source_logits)
-            reports.append(report)
-            # A spoilt image cannot show what kind of scores the model gives.
-            if task is None or report.fault not in ("input", "source"):
-                task = ending.task
-        assert task is not None
-        return Result(join_batch(logits), size, task, join_batch(source_logits), reports)
+        wants: Wanted = "source" if keep_source else "logits"
+        each_image = self._adapt_each(call, wants, hand_out if on_step else None)
+        endings, reports = zip(*each_image, strict=True)
+        # A spoilt image cannot show what kind of scores the model gives.
+        soundest = max(endings, key=lambda each: (not each.fault, each.fault == "diverged"))
+        logits = join_batch([each.logits for each in endings])
+        source = join_batch([each.source_logits for each in endings]) if keep_source else None
+        return Result(logits, size, soundest.task, source, list(reports))
 
     def _adapt_each(
-        self, call: Call, wants: Literal["output", "source"], on_step: Callable[..., None] | None
+        self, call: Call, wants: Wanted, on_step: Callable[..., None] | None
     ) -> Iterator[tuple[Ending, Report]]:
         if moves_its_inputs(self.wrapped):
             call = call.map(lambda tensor: tensor.to(next(self.parameters()).device))

@@ -14,18 +14,20 @@ from torch.nn import functional as F
 
 def logarithm(probabilities: Tensor) -> Tensor:
     """Finite at zero."""
-    return probabilities.clamp_min(1e-30).log()
+    return probabilities.clamp_min(1e-30).log_()
 
 
 def log_odds(probabilities: Tensor) -> Tensor:
     return logarithm(probabilities) - (1 - probabilities).clamp_min(1e-7).log()
 
 
-def _over_classes(function: Callable[[Tensor, int], Tensor], logits: Tensor) -> Tensor:
+def _over_classes(
+    function: Callable[..., Tensor], logits: Tensor, out: Tensor | None = None
+) -> Tensor:
     """A softmax along axis 1 would first transpose channels-last logits."""
-    if logits.stride(1) == 1:
-        return function(logits.movedim(1, -1), -1).movedim(-1, 1)
-    return function(logits, 1)
+    axis = -1 if logits.stride(1) == 1 else 1
+    out = None if out is None else out.movedim(1, axis)
+    return function(logits.movedim(1, axis), axis, out=out).movedim(axis, 1)
 
 
 class Task(ABC):
@@ -38,7 +40,8 @@ class Task(ABC):
     name: ClassVar[str]
 
     @abstractmethod
-    def probabilities(self, logits: Tensor) -> Tensor: ...
+    def probabilities(self, logits: Tensor, out: Tensor | None = None) -> Tensor:
+        """Without gradients, they can be written to `out`: a tensor like `logits`."""
 
     @abstractmethod
     def logits(self, probabilities: Tensor, like: Tensor) -> Tensor:
@@ -76,8 +79,8 @@ class Task(ABC):
 class Multiclass(Task):
     name = "multiclass"
 
-    def probabilities(self, logits: Tensor) -> Tensor:
-        return _over_classes(torch.softmax, logits)
+    def probabilities(self, logits: Tensor, out: Tensor | None = None) -> Tensor:
+        return _over_classes(torch.softmax, logits, out)
 
     def logits(self, probabilities: Tensor, like: Tensor) -> Tensor:
         return logarithm(probabilities).add_(like.amax(1, keepdim=True))
@@ -107,8 +110,8 @@ class Multilabel(Task):
     name = "multilabel"
     threshold: float = 0.5
 
-    def probabilities(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid()
+    def probabilities(self, logits: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.sigmoid(logits, out=out)
 
     def logits(self, probabilities: Tensor, like: Tensor) -> Tensor:
         return log_odds(probabilities)

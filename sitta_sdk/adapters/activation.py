@@ -17,7 +17,7 @@ _LINEAR = re.compile(r"Conv|Addmm|Mm|Bmm|Baddbmm|Linear|\w*Norm")
 # A half-precision softmax that the model cast back to fp32 is this far off.
 _TOLERANCE = 0.02
 # Models that rule a class out with -inf would turn every loss into NaN.
-_LOWEST_LOGIT = -1e4
+LOWEST_LOGIT = -1e4
 
 
 class Activation(Enum):
@@ -39,13 +39,13 @@ class Activation(Enum):
 
     def undo(self, scores: Tensor) -> Tensor:
         if not self.gives_probabilities:
-            return scores.clamp_min(_LOWEST_LOGIT)
+            return scores
         return log_odds(scores) if self is Activation.SIGMOID else logarithm(scores)
 
 
 def are_clearly_logits(scores: Tensor) -> bool:
     """Whether even scores of low precision show that no activation made them."""
-    low, high = (float(bound) for bound in scores.aminmax())
+    low, high = _bounds(scores)
     is_no_logarithm = high > _TOLERANCE or scores.shape[1] == 1
     is_outside = (low < -_TOLERANCE and is_no_logarithm) or high > 1 + 2 * _TOLERANCE
     return is_outside and math.isfinite(high)
@@ -59,7 +59,7 @@ def find_activation(
     Logits can lie between 0 and 1 by chance. Only then is `with_graph` called, for the scores
     again with an autograd graph that shows their last operations.
     """
-    low, high = (float(bound) for bound in scores.aminmax())
+    low, high = _bounds(scores)
     several = scores.shape[1] > 1
     if stated == "logits" or low < -1e-6 or high > 1 + _TOLERANCE:
         if stated == "probabilities":
@@ -78,6 +78,12 @@ def find_activation(
     is_sigmoid = any(name.startswith("Sigmoid") for name in last)
     is_softmax = several and excess < _TOLERANCE and not is_sigmoid
     return Activation.SOFTMAX if is_softmax else Activation.SIGMOID
+
+
+def _bounds(scores: Tensor) -> tuple[float, float]:
+    # `aminmax` would first copy channels-last scores.
+    scores = scores.detach()
+    return float(scores.amin()), float(scores.amax())
 
 
 def _last_operations(scores: Tensor) -> set[str]:

@@ -76,6 +76,13 @@ def _mentions_checkpoints(kind: type) -> bool:
     return "checkpoint" in " ".join([kind.__name__, *names]).lower()
 
 
+def spreads_a_pooled_map(layer: nn.Module) -> bool:
+    """Whether it is DeepLab's branch that enlarges the image's mean, in torchvision or smp."""
+    library = type(layer).__module__.partition(".")[0]
+    is_known = library in ("torchvision", "segmentation_models_pytorch")
+    return is_known and type(layer).__name__ == "ASPPPooling"
+
+
 def main_scores(model: nn.Module, candidates: list[Route]) -> Route | None:
     """Which of several score maps is the prediction, where the model's family says so."""
     known = [route for route in candidates if route in _MAIN_KEYS]

@@ -142,7 +142,7 @@ class Batch:
 
     def _predict(self, item: _Item, pixels: np.ndarray) -> str:
         try:
-            result = self._segmenter.predict(pixels)
+            result = self._segmenter.predict(pixels, keep_source=False)
         except torch.OutOfMemoryError as error:
             item.error = str(error)
             return "failed"

@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import typer
@@ -22,6 +23,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def run(**values: Any) -> None:
+        _ask_for_huge_pages()
         for name, group in groups.items():
             values[name] = group(**{field: values.pop(field) for field in fields[name]})
         try:
@@ -40,6 +42,13 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in flat}
     return run
+
+
+def _ask_for_huge_pages() -> None:
+    """Page faults are most of the cost of a large tensor. torch reads this before its first one."""
+    # On a kernel without them, torch would warn.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def listed(text: str | None, kind: Callable[[str], _Item], option: str) -> list[_Item]:

@@ -14,6 +14,7 @@ from sitta_sdk.adapters.containers import map_tensors
 from sitta_sdk.adapters.families import may_checkpoint
 from sitta_sdk.engine.flow import Ended, Ending, Flow, Note
 from sitta_sdk.engine.guard import is_spoilt
+from sitta_sdk.engine.layers import speed_up_gradients
 from sitta_sdk.engine.method import Method
 from sitta_sdk.engine.parameters import ParameterVector, select_parameters
 from sitta_sdk.engine.precision import Precision, is_refusal, precisions_to_try
@@ -25,6 +26,7 @@ from sitta_sdk.engine.step import State, Stepper
 from sitta_sdk.tasks import Task
 
 OnStep = Callable[[int, Tensor, Task], None]
+Wanted = Literal["logits", "output", "source", "model"]
 
 BAD_PIXELS = "the image has NaN or infinite pixels"
 BAD_SCORES = "the adapted scores are not finite"
@@ -45,7 +47,7 @@ class Job:
     call: Call
     method: Method
     settings: Settings
-    wants: Literal["logits", "output", "source", "model"]
+    wants: Wanted
     on_step: OnStep | None = None
     reading: Reading | None = None
     precisions: list[Precision] | None = None
@@ -76,6 +78,7 @@ class Adaptation:
         # Otherwise the method's own first pass stands in, and an exact one follows only a fault.
         source_first = (
             method.needs_source
+            or (settings.lr is None and type(method).reach_on is not Method.reach_on)
             or job.wants == "source"
             # A recorded loop hands on nothing but its state, so it cannot supply the container.
             or (job.wants == "output" and self.flow.records and settings.steps > 0)
@@ -126,6 +129,9 @@ class Adaptation:
     ) -> Ending:
         method, self.precision = self.job.method, precision
         precision.convert(replica, adapted)
+        # A compiler or another runtime chooses its own kernels.
+        if adapted and precision.fast and not self.flow.records:
+            speed_up_gradients(replica)
         scene = self.scene = Scene(replica.module, self.source, self.settings, precision, self.flow)
         scene.kept |= kept
         scene.end_if = self._answer_if
@@ -171,20 +177,21 @@ class Adaptation:
         if self.flow.records:
             scene.own_passes += (steps - 1) * (scene.own_passes - passes)
 
-        logits, verdict = stepper.settle(state, stepper.final_logits(state, image))
+        logits = stepper.logits_with(state.move.anchor + state.move.update, image)
+        logits, verdict = stepper.settle(state, logits)
         self._keep_source_if(verdict.diverged, DIVERGED, fault="diverged")
         # An overshoot is taken back in the logits. What is not made of them needs the weights.
-        move = state.move._replace(update=state.move.update * verdict.kept_share)
+        settled = torch.addcmul(state.move.anchor, state.move.update, verdict.kept_share)
         if job.wants == "model":
-            vector.load(move.anchor + move.update)
+            vector.load(settled)
         elif not self._is_writable and scene.passes_left < 1:
             self._keep_source_if(verdict.kept_share < 1, DIVERGED, fault="diverged")
         elif not self._is_writable and self.flow.may(verdict.kept_share < 1):
-            logits = stepper.final_logits(state._replace(move=move), image)
+            logits = stepper.logits_with(settled, image)
         if job.on_step:
             job.on_step(steps, logits, scene.task)
         if not scene.notes:
-            unmoved = (move.anchor + move.update == first.move.anchor).all()
+            unmoved = (settled == first.move.anchor).all()
             self._keep_source_if(
                 unmoved, "the steps moved no parameter: the gradient or `lr` is zero"
             )

@@ -25,7 +25,7 @@ class Method:
             gives `lr`, `params` or `loss`, or if the model's output cannot be written to.
         passes_per_step: forward and backward passes, for `max_passes`.
         needs_source: whether the method reads `scene.source` or watches the source pass. If not,
-            `forward` saves that pass.
+            `forward` saves that pass, unless the method's own `reach_on` is to be called.
         differentiates: what the logits given to `loss` carry gradients to. "image" includes the
             parameters, and "nothing" spares the memory if `loss` only learns on other views.
     """

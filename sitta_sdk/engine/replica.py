@@ -88,14 +88,16 @@ class Replica:
         twin = self._copies[id(module)] = object.__new__(type(module))
         state = vars(twin)
         state.update(vars(module))
-        for name, value in list(state.items()):
+        for name, value in state.items():
+            if type(value) in _PLAIN:
+                continue
             # Most of a module's attributes are empty tables of hooks.
             if name in _TABLES and not value:
-                state[name] = value.copy()
+                state[name] = type(value)()
             elif name in _HOOKS:
                 hooks = {key: self._rebound(hook, only="self") for key, hook in value.items()}
                 state[name] = OrderedDict(hooks)
-            elif type(value) not in _PLAIN:
+            else:
                 state[name] = self._copy(value)
         # Not `eval()`: some layers override it to merge weights in place.
         state.update(training=False, _compiled_call_impl=None)

@@ -82,9 +82,9 @@ class Stepper:
         state = State(move, anchor_logits, verdict.start, is_first, verdict.diverged)
         return state, loss.detach(), logits
 
-    def final_logits(self, state: State, image: Tensor) -> Tensor:
-        """The pass after the last update."""
-        self._vector.load(state.move.anchor + state.move.update)
+    def logits_with(self, parameters: Tensor, image: Tensor) -> Tensor:
+        """A pass without gradients, such as the one after the last update."""
+        self._vector.load(parameters)
         with torch.no_grad():
             return self._scene.run(image)[0]
 

@@ -97,7 +97,7 @@ def _predict(job: Job, tiles: Tiles, adaptation: Adaptation, ending: Ending) -> 
     joined = blends.joined()
     logits = joined.pop("logits")
     ending = replace(ending, logits=logits, source_logits=joined.pop("source", logits))
-    if job.wants == "source":
+    if job.wants != "output":
         return ending
     for route, tensor in joined.items():
         container = with_item(container, route, tensor)

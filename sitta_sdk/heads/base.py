@@ -84,13 +84,7 @@ class Head(nn.Module, ModelHubMixin, library_name="sitta-sdk", tags=["image-segm
         `hub_options` are huggingface_hub's `revision`, `token`, `cache_dir`, `local_files_only`
         and `force_download`. Only safetensors are read, and every weight must be there.
         """
-        folder = _locate(pretrained_model_name_or_path, hub_options)
-        for name in (CONFIG, WEIGHTS):
-            if not (folder / name).is_file():
-                raise FileNotFoundError(
-                    f"{folder} has no {name}. Give a folder that `save_pretrained` wrote; "
-                    "pickled weights are not read."
-                )
+        folder = _saved_head(pretrained_model_name_or_path, hub_options)
         stored = read_json(folder / CONFIG)
         config = check_version(stored, FORMAT_VERSION, folder / CONFIG)
         if (kind := config.pop("head", None)) != cls.kind:
@@ -136,7 +130,18 @@ class Head(nn.Module, ModelHubMixin, library_name="sitta-sdk", tags=["image-segm
 
 def kind_of(name: PathLike) -> str | None:
     """Whether a bundled name, folder or repo holds a "refiner" or an "estimator"."""
-    return read_json(_locate(name, {}) / CONFIG).get("head")
+    return read_json(_saved_head(name, {}) / CONFIG).get("head")
+
+
+def _saved_head(name: PathLike, hub_options: dict[str, Any]) -> Path:
+    folder = _locate(name, hub_options)
+    for file in (CONFIG, WEIGHTS):
+        if not (folder / file).is_file():
+            raise FileNotFoundError(
+                f"{folder} has no {file}. Give a folder that `save_pretrained` wrote; "
+                "pickled weights are not read."
+            )
+    return folder
 
 
 def _locate(name: PathLike, hub_options: dict[str, Any]) -> Path:

@@ -63,7 +63,8 @@ class Auto(Method):
             shift = torch.zeros_like(crowding)
         scene.note("averaged {} predictions", len(votes))
         scene.kept["votes"] = votes
-        logits = self.doubt(scene.task, mean_of(scene, votes), shift, crowding)
+        probabilities, logits = mean_of(scene, votes)
+        logits = self.doubt(scene.task, logits, shift, crowding, probabilities)
         if not scene.settings.steps:
             return logits
         scene.kept["target"] = scene.task.probabilities(sizes.resize(logits, scene.size))
@@ -76,7 +77,7 @@ class Auto(Method):
         """The same votes with the same statistics. One tile cannot show which class is unsure."""
         if scene.settings.steps:
             return super().on_tile(scene)
-        return mean_of(scene, [vote.again(scene) for vote in scene.kept["votes"]])
+        return mean_of(scene, [vote.again(scene) for vote in scene.kept["votes"]])[1]
 
     def _stop_if_only_content(self, scene: Scene, shift: Tensor, crowding: Tensor) -> None:
         task, source = scene.task, scene.raw_source

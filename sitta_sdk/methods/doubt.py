@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.nn import functional as F
 
 from sitta_sdk.engine.guard import sketch
 from sitta_sdk.tasks import Task
@@ -45,12 +46,27 @@ class Doubt:
     unsure: float = 2.5
     swollen: float = 1.0
 
-    def __call__(self, task: Task, logits: Tensor, shift: Tensor, crowding: Tensor) -> Tensor:
-        axes, probabilities = tuple(range(2, logits.ndim)), task.probabilities(logits)
-        peaks = probabilities.amax(axes, keepdim=True)
+    def __call__(
+        self,
+        task: Task,
+        logits: Tensor,
+        shift: Tensor,
+        crowding: Tensor,
+        probabilities: Tensor | None = None,
+    ) -> Tensor:
+        """`probabilities` are those of `logits`, if they are at hand."""
+        probabilities = task.probabilities(logits) if probabilities is None else probabilities
+        axes = tuple(range(2, logits.ndim))
+        peaks = _row_peaks(probabilities).amax(axes, keepdim=True)
         sureness = (peaks / (0.8 * peaks.amax())).clamp(0.01, 1)
         swelling = shift / (shift + 0.25) * probabilities.mean(axes, keepdim=True)
         handicaps = (
             self.swollen * (1 + crowding) * swelling - self.unsure * (1 - crowding) * sureness.log()
         )
         return task.handicapped(logits, handicaps)
+
+
+def _row_peaks(maps: Tensor) -> Tensor:
+    """On a CPU, pooling finds maxima over channels-last pixels many times faster than `amax`."""
+    is_slow = maps.is_cpu and maps.ndim == 4 and not maps.is_contiguous()
+    return F.max_pool2d(maps, (1, maps.shape[3])) if is_slow else maps

@@ -13,6 +13,7 @@ class MaskRefinement(MethodWithHead):
     defaults = {"steps": 5, "lr": None, "params": None, "loss": "iou", "head": "refiner-universal"}
     search_space = {"norm": (5e-4, 2e-3, 1e-2), "all": (5e-5, 5e-4, 5e-3)}
     reach = 0.06
+    needs_source = False
 
     def reach_on(self, scene: Scene) -> Tensor:
         """The IoU loss pulls even at a mask that the refiner leaves alone, and swells thin ones.

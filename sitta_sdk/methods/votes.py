@@ -72,17 +72,19 @@ def unless_sided(scene: Scene, others: list[Vote], flipped: list[Vote]) -> list[
     return [vote._replace(weight=vote.weight * (~is_sided).to(area.dtype)) for vote in flipped]
 
 
-def mean_of(scene: Scene, votes: list[Vote]) -> Tensor:
-    """Logits of the mean probabilities, on the scale of the first vote's, which gives the detail.
+def mean_of(scene: Scene, votes: list[Vote]) -> tuple[Tensor, Tensor]:
+    """The mean probabilities, and their logits on the scale of the first vote, which gives detail.
 
     Probabilities, since a view that is sure and wrong would outweigh the rest in logits.
     """
     task, plain = scene.task, votes[0].logits
     weights = torch.stack([plain.new_ones(()) * vote.weight for vote in votes])
     shares = weights / weights.sum()
-    mean = shares[0] * task.probabilities(plain)
+    # With many classes, a fresh tensor costs more than the arithmetic that fills it.
+    mean, scratch = task.probabilities(plain).mul_(shares[0]), torch.empty_like(plain)
     for (view, _, logits, _), share in zip(votes[1:], shares[1:], strict=True):
         if view.grain > 1:
-            logits = sizes.blurred(logits - plain, sizes.cells(scene.size, view.grain)).add_(plain)
-        mean.addcmul_(task.probabilities(logits), share)
-    return task.logits(mean, like=plain)
+            cells = sizes.cells(scene.size, view.grain)
+            logits = sizes.blurred(torch.sub(logits, plain, out=scratch), cells).add_(plain)
+        mean.addcmul_(task.probabilities(logits, None if logits is scratch else scratch), share)
+    return mean, task.logits(mean, like=plain)
