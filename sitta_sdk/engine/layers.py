@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from sitta_sdk.adapters.families import spreads_a_pooled_map
 from sitta_sdk.engine.replica import Replica
 
-# With fewer of either, copying the pixels under each tap costs more than the products save.
-_FEWEST_CHANNELS, _FEWEST_PRODUCTS = 64, 2**25
+# With fewer of either, a product for each tap is slower than torch's own kernel.
+_FEWEST_CHANNELS, _FEWEST_PRODUCTS = 16, 2**25
 
 
 def speed_up_gradients(replica: Replica) -> None:
@@ -48,7 +48,7 @@ def _suits_products(layer: nn.Conv2d) -> bool:
 
 
 class _Convolution(nn.Conv2d):
-    """On a CPU in fp32, oneDNN's weight gradient runs at half the rate of a matrix product."""
+    """On a CPU in fp32, oneDNN's weight gradient takes about twice as long as matrix products."""
 
     def forward(self, input: Tensor) -> Tensor:
         is_cpu_fp32 = input.is_cpu and not torch.is_autocast_enabled("cpu")
@@ -83,12 +83,21 @@ def _kernel_gradient(gradient: Tensor, image: Tensor, kernel: torch.Size, geomet
     axes = zip(kernel, gradient.shape[2:], image.shape[2:], *geometry, strict=True)
     gradient, image = gradient.movedim(1, -1), image.movedim(1, -1)
     taps = [
-        gradient[:, rows, columns].flatten(0, 2).T @ image[:, read_rows, read_columns].flatten(0, 2)
+        _over_pixels(gradient[:, rows, columns], image[:, read_rows, read_columns])
         for (rows, read_rows), (columns, read_columns) in itertools.product(
             *(_overlaps(*axis) for axis in axes)
         )
     ]
     return torch.stack(taps, dim=1).unflatten(1, kernel).movedim(-1, 1)
+
+
+def _over_pixels(first: Tensor, second: Tensor) -> Tensor:
+    """The sum of the outer products of two maps (B, H, W, channels), as (channels, channels)."""
+    width, outputs, inputs = first.shape[2], first.shape[3], second.shape[3]
+    # Row by row needs no copy of the pixels, but leaves a partial sum for each row.
+    if outputs * inputs < width * (outputs + inputs):
+        return (first.mT @ second).sum((0, 1))
+    return first.flatten(0, 2).T @ second.flatten(0, 2)
 
 
 def _overlaps(

@@ -109,7 +109,7 @@ class Adaptation:
 
         fast, plain = job.precisions or precisions_to_try(settings.precision, image, source.caller)
         try:
-            return self._adapt(replica, fast, adapted, kept)
+            return self._adapt(replica, fast.suited_to(replica), adapted, kept)
         except (RuntimeError, TypeError) as error:
             if self.steps_begun > 1 or not is_refusal(error):
                 raise
@@ -130,7 +130,7 @@ class Adaptation:
         method, self.precision = self.job.method, precision
         precision.convert(replica, adapted)
         # A compiler or another runtime chooses its own kernels.
-        if adapted and precision.fast and not self.flow.records:
+        if adapted and precision.channels_last and not self.flow.records:
             speed_up_gradients(replica)
         scene = self.scene = Scene(replica.module, self.source, self.settings, precision, self.flow)
         scene.kept |= kept
@@ -177,16 +177,18 @@ class Adaptation:
         if self.flow.records:
             scene.own_passes += (steps - 1) * (scene.own_passes - passes)
 
-        logits = stepper.logits_with(state.move.anchor + state.move.update, image)
-        logits, verdict = stepper.settle(state, logits)
+        anchor, update, _ = state.move
+        settled = anchor + update
+        logits, verdict = stepper.settle(state, stepper.logits_with(settled, image))
         self._keep_source_if(verdict.diverged, DIVERGED, fault="diverged")
         # An overshoot is taken back in the logits. What is not made of them needs the weights.
-        settled = torch.addcmul(state.move.anchor, state.move.update, verdict.kept_share)
+        if has_overshot := self.flow.may(verdict.kept_share < 1):
+            settled = torch.addcmul(anchor, update, verdict.kept_share)
         if job.wants == "model":
             vector.load(settled)
         elif not self._is_writable and scene.passes_left < 1:
             self._keep_source_if(verdict.kept_share < 1, DIVERGED, fault="diverged")
-        elif not self._is_writable and self.flow.may(verdict.kept_share < 1):
+        elif not self._is_writable and has_overshot:
             logits = stepper.logits_with(settled, image)
         if job.on_step:
             job.on_step(steps, logits, scene.task)

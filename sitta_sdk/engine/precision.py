@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -22,12 +22,17 @@ _REFUSAL = re.compile("type|float|half|contiguous|stride|not implemented|autocas
 class Precision:
     """`autocast` is the dtype of convolutions and matrix products, where it is lowered.
 
-    With `fast`, the copy is channels-last, and half-precision weights and inputs are first raised
-    to fp32. Without it, the model runs just as its owner runs it.
+    With `fast`, half-precision weights and inputs are first raised to fp32, and the copy may be
+    `channels_last`. Without it, the model runs just as its owner runs it.
     """
 
     autocast: torch.dtype | None
     fast: bool
+    channels_last: bool = False
+
+    def suited_to(self, replica: Replica) -> Precision:
+        """InstanceNorm works channels-first, so each would rearrange its features twice."""
+        return replace(self, channels_last=self.fast and not replica.layers(nn.InstanceNorm2d))
 
     def name(self, image: Tensor) -> str:
         return _NAMES.get(self.autocast or self.converted(image[:, :, :1]).dtype, "fp32")
@@ -41,13 +46,13 @@ class Precision:
         return tensor.float() if self.fast and tensor.dtype in HALVES else tensor
 
     def laid_out(self, image: Tensor) -> Tensor:
-        if self.fast and image.ndim == 4:
+        if self.channels_last and image.ndim == 4:
             return image.contiguous(memory_format=torch.channels_last)
         return image
 
     def rearranges(self, weight: Tensor) -> bool:
         """Whether it goes channels-last. A 1×1 kernel suits any input, unless it is told one."""
-        return self.fast and weight.ndim == 4 and weight.shape[2:] != (1, 1)
+        return self.channels_last and weight.ndim == 4 and weight.shape[2:] != (1, 1)
 
     def convert(self, replica: Replica, adapted: Collection[Tensor]) -> None:
         """Cast the copy's frozen weights once, rather than in every pass."""

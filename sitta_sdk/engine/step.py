@@ -59,7 +59,7 @@ class Stepper:
         anchor = self._vector.initial()
         stride = anchor.new_ones(()) * _STRIDE_PER_REACH * self._reach
         true = torch.ones((), dtype=torch.bool, device=anchor.device)
-        move = Move(anchor, torch.zeros_like(anchor), stride)
+        move = Move(anchor, anchor.new_zeros(()).expand_as(anchor), stride)
         return State(move, blank_logits, guard.sketch(blank_logits), true, ~true)
 
     def step(self, state: State, image: Tensor) -> tuple[State, Tensor, Tensor]:

@@ -77,7 +77,7 @@ class FoundRate:
 
     def advance(self, move: Move, change: Tensor, slope: Slope) -> Move:
         _, gradient, pull = slope
-        share, squared_norm = self.kept_share(change), gradient.square().sum()
+        share, squared_norm = self.kept_share(change), gradient.dot(gradient)
         accepted = (share == 1) & squared_norm.isfinite()
         correction = (self.reach / change).clamp(0.05, 2)
         stride = move.stride * torch.where(change == 0, 1.0, correction)
