@@ -19,6 +19,7 @@ aten = torch.ops.aten
 CASES = {
     ("camvid", 20): ("stats", "auto", "pl"),
     ("voc-cnn", 30): ("auto",),
+    ("voc-cnn", 150): ("auto",),
     ("retina", 4): ("stats", "auto", "pl"),
 }
 

@@ -6,6 +6,7 @@ The models are untrained, since time does not depend on the weights, except in "
 from __future__ import annotations
 
 import argparse
+import os
 import subprocess
 import sys
 from functools import partial
@@ -28,7 +29,9 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import textbook
 from toys import calibrated, images
 
+HERE = Path(__file__).parent
 PAPER = {"lr": 5e-2, "steps": 8, "params": "norm"}
+RATES = {"norm": PAPER["lr"], "all": 1e-4}
 BUILDERS = {
     "DeepLabV3": lambda classes: deeplabv3_resnet50(
         weights_backbone=None, num_classes=classes, aux_loss=True
@@ -64,6 +67,10 @@ def plain(model: nn.Module, batch: Tensor) -> timing.Case:
     return torch.no_grad()(partial(model, batch))
 
 
+def textbook_batch(model: nn.Module, batch: Tensor, options: dict[str, Any]) -> object:
+    return [textbook.adapt(model, each[None], "pl", **options) for each in batch]
+
+
 def rounds(device: torch.device, on_cpu: int) -> int:
     """An accelerator's calls are short, and its first ones choose kernels."""
     return on_cpu if device.type == "cpu" else max(on_cpu, 5)
@@ -82,6 +89,9 @@ def deeplab(device: torch.device) -> list[list[Any]]:
         "`auto`": wrapped(model, image, "auto"),
         "`stats`": wrapped(model, image, "stats"),
         "`stats` through `adapt`": partial(TTASegmenter(model, "stats").adapt, image),
+        "the same with `keep_source=False`": partial(
+            TTASegmenter(model, "stats").adapt, image, keep_source=False
+        ),
         "plain fp32 forward": plain(model, image),
     }
     operations = {name: timing.operations_of(case) for name, case in cases.items()}
@@ -124,9 +134,8 @@ def methods(device: torch.device) -> list[list[Any]]:
     ]:
         options = {"lr": 1e-4, "steps": 4, "params": params} | heads.get(method, {})
         own = wrapped(model, image, method, **options)
-        wrapped(model, image, method, **options | {"steps": 1})()
         cases = {"textbook": partial(textbook.adapt, model, image, method, **options), "own": own}
-        seconds = timing.fastest(cases, rounds(device, 1))
+        seconds = timing.fastest(cases, rounds(device, 2))
         rows.append(
             [f"`{method}`, {params}", *seconds.values(), seconds["textbook"] / seconds["own"]]
         )
@@ -134,7 +143,7 @@ def methods(device: torch.device) -> list[list[Any]]:
 
 
 def shapes(device: torch.device) -> list[list[Any]]:
-    rows, options = [], PAPER | {"steps": 2}
+    rows = []
     inputs = [
         (1, (128, 128), 2),
         (8, (128, 128), 150),
@@ -149,22 +158,18 @@ def shapes(device: torch.device) -> list[list[Any]]:
                 0.4 * images(batch, size=size).to(device),
             )
 
-            def loop(model: nn.Module = model, given: Tensor = given) -> object:
-                return [textbook.adapt(model, each[None], "pl", **options) for each in given]
-
-            cases = {
-                "textbook": loop,
-                "pl": wrapped(model, given, "pl", **options),
-                "auto": wrapped(model, given, "auto"),
-                "plain": plain(model, given),
-            }
+            cases = {"auto": wrapped(model, given, "auto"), "plain": plain(model, given)}
+            for params, lr in RATES.items():
+                options = {"lr": lr, "steps": 2, "params": params}
+                cases[f"textbook {params}"] = partial(textbook_batch, model, given, options)
+                cases[params] = wrapped(model, given, "pl", **options)
             took = timing.fastest(cases, rounds(device, 1 if size[0] > 512 else 2))
             described = [name, f"{batch} × {size[0]}×{size[1]}", classes]
             rows.append(
                 [
                     *described,
                     took["plain"],
-                    took["textbook"] / took["pl"],
+                    *(took[f"textbook {params}"] / took[params] for params in RATES),
                     took["auto"] / took["plain"],
                 ]
             )
@@ -173,7 +178,8 @@ def shapes(device: torch.device) -> list[list[Any]]:
         "input",
         "classes",
         "plain seconds",
-        "`pl`: times the textbook's speed",
+        "`pl`, norm: times the textbook's speed",
+        "`pl`, all",
         "`auto`: plain passes",
     ]
     return [header, *rows]
@@ -237,6 +243,26 @@ def compiling(device: torch.device) -> list[list[Any]]:
     return [["method", "eager ms", "compiled ms", "seconds to compile", "pays after images"], *rows]
 
 
+def seconds_of_auto(name: str, classes: int, size: tuple[int, int]) -> float:
+    model, image = untrained(name, classes, torch.device("cpu")), 0.4 * images(size=size)
+    return timing.fastest({"": wrapped(model, image, "auto")}, 2)[""]
+
+
+def huge_pages(_: torch.device) -> list[list[Any]]:
+    """In fresh processes, since torch reads the setting once."""
+    rows = []
+    for name, classes, size in [
+        ("LR-ASPP", 21, (256, 256)),
+        ("LR-ASPP", 150, (512, 512)),
+        ("U-Net", 2, (1024, 2048)),
+    ]:
+        code = f"import speed; print(speed.seconds_of_auto{name, classes, size})"
+        run = partial(subprocess.check_output, [sys.executable, "-c", code], cwd=HERE)
+        seconds = [float(run(env=os.environ | {"THP_MEM_ALLOC_ENABLE": on})) for on in "01"]
+        rows.append([name, f"{size[0]}×{size[1]}", classes, *seconds])
+    return [["model", "input", "classes", "`auto` seconds", "with huge pages"], *rows]
+
+
 def starting(_: torch.device) -> list[list[Any]]:
     commands = {
         "`import torch`": ["-c", "import torch"],
@@ -252,7 +278,7 @@ def starting(_: torch.device) -> list[list[Any]]:
 
 PARTS = {
     part.__name__: part
-    for part in (deeplab, methods, shapes, equal_gain, overhead, compiling, starting)
+    for part in (deeplab, methods, shapes, equal_gain, overhead, compiling, huge_pages, starting)
 }
 
 if __name__ == "__main__":

@@ -126,3 +126,8 @@ def test_a_trained_head_can_be_evaluated(tmp_path, method, start, data):
     assert len(list((tmp_path / "head").iterdir())) == 3
     assert "holds a model already" in sitta(f"{training} --out head").output
     assert sitta(f"evaluate mine.py:wrapped {DATA} --method {method} --head head").exit_code == 0
+
+
+def test_a_folder_that_holds_no_head_is_named():
+    result = sitta("train mine.py:wrapped --images images --head masks --out head")
+    assert result.exit_code == 1 and "masks has no config.json" in result.output

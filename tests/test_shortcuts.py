@@ -11,7 +11,7 @@ from torchvision.models.segmentation.deeplabv3 import ASPP
 from toys import Toy, calibrated, images
 
 from sitta_sdk import TTASegmenter
-from sitta_sdk.engine import layers
+from sitta_sdk.engine import layers, parameters
 from sitta_sdk.engine.replica import Replica
 from sitta_sdk.methods import METHODS
 
@@ -101,3 +101,24 @@ def test_a_source_pass_that_nothing_reads_is_saved(method, options, saved):
     segmenter = TTASegmenter(Toy(), method, **options)
     kept, lean = (segmenter.adapt(images(), keep_source=keep).reports[0] for keep in (True, False))
     assert kept.passes - lean.passes == saved
+
+
+@pytest.mark.parametrize("lr", [None, 0.02])
+def test_parameters_in_many_blocks_adapt_as_in_one(lr, monkeypatch):
+    model = Toy()
+    model.unused = nn.Linear(20, 20)
+    segmenter = TTASegmenter(model, "pl", params="all", lr=lr, precision="fp32", guard=False)
+    whole = segmenter.adapt(images())
+    monkeypatch.setattr(parameters, "_BLOCK_VALUES", 20)
+    assert whole.reports[0].status == "adapted"
+    with torch.compiler.set_stance("force_eager"):
+        for each in (segmenter, segmenter.with_options(compile=True)):
+            torch.testing.assert_close(each(images()), whole.logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("norm", "stride"), [(nn.BatchNorm2d, 1), (nn.InstanceNorm2d, 32 * 40)])
+def test_passes_are_channels_last_unless_the_norms_would_undo_it(norm, stride):
+    model, strides = Toy(norm=norm), []
+    model.body[0].register_forward_hook(lambda _, __, output: strides.append(output.stride(1)))
+    TTASegmenter(model, "pl", steps=1)(images())
+    assert strides == [stride, stride]

@@ -177,13 +177,12 @@ class Adaptation:
         if self.flow.records:
             scene.own_passes += (steps - 1) * (scene.own_passes - passes)
 
-        anchor, update, _ = state.move
-        settled = anchor + update
+        settled = state.move.parameters()
         logits, verdict = stepper.settle(state, stepper.logits_with(settled, image))
         self._keep_source_if(verdict.diverged, DIVERGED, fault="diverged")
         # An overshoot is taken back in the logits. What is not made of them needs the weights.
         if has_overshot := self.flow.may(verdict.kept_share < 1):
-            settled = torch.addcmul(anchor, update, verdict.kept_share)
+            settled = state.move.parameters(verdict.kept_share)
         if job.wants == "model":
             vector.load(settled)
         elif not self._is_writable and scene.passes_left < 1:
@@ -193,7 +192,8 @@ class Adaptation:
         if job.on_step:
             job.on_step(steps, logits, scene.task)
         if not scene.notes:
-            unmoved = (settled == first.move.anchor).all()
+            pairs = zip(settled, first.move.anchor, strict=True)
+            unmoved = torch.stack([(now == before).all() for now, before in pairs]).all()
             self._keep_source_if(
                 unmoved, "the steps moved no parameter: the gradient or `lr` is zero"
             )

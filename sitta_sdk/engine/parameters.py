@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,10 @@ from torch import Tensor, nn
 from sitta_sdk.adapters.families import class_names_of
 from sitta_sdk.engine.precision import Precision
 from sitta_sdk.engine.replica import Replica
+
+# In blocks, since malloc recycles memory of this size, and maps anything far larger afresh.
+Vector = list[Tensor]
+_BLOCK_VALUES = 2**20
 
 
 def select_parameters(
@@ -74,27 +79,39 @@ def _matching(named: dict[str, nn.Parameter], pattern: str) -> list[Tensor]:
 
 
 class ParameterVector:
-    """The adapted tensors end to end, so that an update is one operation for any model."""
+    """The adapted tensors end to end, so that an update is a few operations for any model."""
 
     def __init__(self, replica: Replica, originals: Sequence[Tensor], precision: Precision) -> None:
-        self._replica, self._originals = replica, originals
-        # Kernels lie in the layout of the passes, or each convolution would rearrange its own.
-        self._moved = [precision.rearranges(original) for original in originals]
-        self._templates = [
-            tensor.movedim(1, -1) if is_moved else tensor
-            for tensor, is_moved in zip(map(replica.tensor, originals), self._moved, strict=True)
+        self._replica, self._blocks, size = replica, list[list[_Member]](), _BLOCK_VALUES
+        for original in originals:
+            if size >= _BLOCK_VALUES:
+                self._blocks.append([])
+                size = 0
+            # Kernels lie in the layout of the passes, or each convolution would rearrange its own.
+            tensor, is_moved = replica.tensor(original), precision.rearranges(original)
+            template = tensor.movedim(1, -1) if is_moved else tensor
+            self._blocks[-1].append(_Member(original, template, is_moved))
+            size += tensor.numel()
+
+    def initial(self) -> Vector:
+        templates = [member.template for block in self._blocks for member in block]
+        dtypes = (template.dtype for template in templates)
+        dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
+        return [
+            torch.cat([each.template.flatten().to(templates[0].device, dtype) for each in block])
+            for block in self._blocks
         ]
 
-    def initial(self) -> Tensor:
-        dtypes = (template.dtype for template in self._templates)
-        dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
-        device = self._templates[0].device
-        return torch.cat([template.flatten().to(device, dtype) for template in self._templates])
-
-    def load(self, vector: Tensor) -> None:
+    def load(self, vector: Vector) -> None:
         """Make the copy compute with `vector`, differentiably."""
-        pieces = vector.split([template.numel() for template in self._templates])
-        rows = zip(self._originals, self._templates, pieces, self._moved, strict=True)
-        for original, template, piece, is_moved in rows:
-            tensor = piece.view(template.shape).to(template)
-            self._replica.put(original, tensor.movedim(-1, 1) if is_moved else tensor)
+        for block, values in zip(self._blocks, vector, strict=True):
+            pieces = values.split([member.template.numel() for member in block])
+            for (original, template, is_moved), piece in zip(block, pieces, strict=True):
+                tensor = piece.view(template.shape).to(template)
+                self._replica.put(original, tensor.movedim(-1, 1) if is_moved else tensor)
+
+
+class _Member(NamedTuple):
+    original: Tensor
+    template: Tensor
+    is_moved: bool

@@ -10,7 +10,7 @@ from torch import Tensor
 from sitta_sdk.adapters.sizes import resize
 from sitta_sdk.engine import guard
 from sitta_sdk.engine.method import Method
-from sitta_sdk.engine.parameters import ParameterVector
+from sitta_sdk.engine.parameters import ParameterVector, Vector
 from sitta_sdk.engine.scene import Scene
 from sitta_sdk.engine.step_size import FoundRate, GivenRate, Move, Slope
 
@@ -57,15 +57,15 @@ class Stepper:
 
     def initial(self, blank_logits: Tensor) -> State:
         anchor = self._vector.initial()
-        stride = anchor.new_ones(()) * _STRIDE_PER_REACH * self._reach
-        true = torch.ones((), dtype=torch.bool, device=anchor.device)
-        move = Move(anchor, anchor.new_zeros(()).expand_as(anchor), stride)
+        stride = anchor[0].new_ones(()) * _STRIDE_PER_REACH * self._reach
+        true = torch.ones((), dtype=torch.bool, device=stride.device)
+        move = Move(anchor, [torch.zeros_like(block) for block in anchor], stride)
         return State(move, blank_logits, guard.sketch(blank_logits), true, ~true)
 
     def step(self, state: State, image: Tensor) -> tuple[State, Tensor, Tensor]:
         """The next state, the loss before the update, and the logits that it was taken on."""
         scene, method = self._scene, self._method
-        parameters = (state.move.anchor + state.move.update).requires_grad_()
+        parameters = [block.requires_grad_() for block in state.move.parameters()]
         self._vector.load(parameters)
         needs_gradient = method.differentiates == "image" or self._checkpoints
         scene.image = image.detach().requires_grad_(needs_gradient)
@@ -82,7 +82,7 @@ class Stepper:
         state = State(move, anchor_logits, verdict.start, is_first, verdict.diverged)
         return state, loss.detach(), logits
 
-    def logits_with(self, parameters: Tensor, image: Tensor) -> Tensor:
+    def logits_with(self, parameters: Vector, image: Tensor) -> Tensor:
         """A pass without gradients, such as the one after the last update."""
         self._vector.load(parameters)
         with torch.no_grad():
@@ -107,23 +107,29 @@ class Stepper:
             diverged = diverged | drifted | guard.has_exploded(start, settled)
         return Verdict(change, share, start, diverged)
 
-    def _differentiate(self, loss: Tensor, parameters: Tensor) -> Slope:
+    def _differentiate(self, loss: Tensor, parameters: Vector) -> Slope:
         outputs, self._scene.differentiated = self._scene.differentiated, []
-        gradients: tuple[Tensor | None, ...] = (None,)
+        inputs = [*parameters, *outputs]
+        gradients: tuple[Tensor | None, ...] = ()
         if loss.requires_grad and self._checkpoints:
             for output in outputs:
                 output.retain_grad()
             (loss * _LOSS_SCALE).backward()
-            gradients = tuple(each.grad for each in (parameters, *outputs))
+            gradients = tuple(each.grad for each in inputs)
         elif loss.requires_grad:
-            inputs = [parameters, *outputs]
             gradients = torch.autograd.grad(loss * _LOSS_SCALE, inputs, allow_unused=True)
-        if gradients[0] is None:
+        own, of_outputs = gradients[: len(parameters)], gradients[len(parameters) :]
+        if all(gradient is None for gradient in own):
             raise ValueError(
                 "No gradient reaches the selected parameters: the model's scores do not depend on "
                 "them, or its `forward` runs under `no_grad` or detaches its output. Choose other "
                 "`params`, or wrap the module that computes the scores."
             )
-        pulls = [gradient.abs().sum() for gradient in gradients[1:] if gradient is not None]
+        pulls = [gradient.abs().sum() for gradient in of_outputs if gradient is not None]
         pull = sum(pulls, loss.new_zeros(())) / _LOSS_SCALE
-        return Slope(parameters.detach(), gradients[0].div_(_LOSS_SCALE), pull)
+        # Zeros made from `pull`, since a recording cannot overwrite what depends on no input.
+        unscaled = [
+            pull.new_zeros(len(block)).to(block) if gradient is None else gradient.div_(_LOSS_SCALE)
+            for block, gradient in zip(parameters, own, strict=True)
+        ]
+        return Slope([block.detach() for block in parameters], unscaled, pull)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sitta_sdk.engine.parameters import Vector
+
 MOMENTUM = 0.9
 
 
@@ -19,9 +21,14 @@ class Move(NamedTuple):
         stride: by how much the next update should move the logits that the loss cares about.
     """
 
-    anchor: Tensor
-    update: Tensor
+    anchor: Vector
+    update: Vector
     stride: Tensor
+
+    def parameters(self, share: Tensor | None = None) -> Vector:
+        """With the whole update, or that share of it."""
+        pairs = zip(self.anchor, self.update, strict=True)
+        return [a + u if share is None else torch.addcmul(a, u, share) for a, u in pairs]
 
 
 class Slope(NamedTuple):
@@ -31,8 +38,8 @@ class Slope(NamedTuple):
         pull: the L1 norm of the gradient with respect to the logits.
     """
 
-    parameters: Tensor
-    gradient: Tensor
+    parameters: Vector
+    gradient: Vector
     pull: Tensor
 
 
@@ -50,7 +57,10 @@ class GivenRate:
         return after
 
     def advance(self, move: Move, change: Tensor, slope: Slope) -> Move:
-        update = slope.gradient.mul_(-self.lr).add_(move.update, alpha=MOMENTUM)
+        update = [
+            gradient.mul_(-self.lr).add_(last, alpha=MOMENTUM)
+            for gradient, last in zip(slope.gradient, move.update, strict=True)
+        ]
         return Move(slope.parameters, update, move.stride)
 
 
@@ -77,12 +87,17 @@ class FoundRate:
 
     def advance(self, move: Move, change: Tensor, slope: Slope) -> Move:
         _, gradient, pull = slope
-        share, squared_norm = self.kept_share(change), gradient.dot(gradient)
+        share, squared_norm = (
+            self.kept_share(change),
+            torch.stack([g.dot(g) for g in gradient]).sum(),
+        )
         accepted = (share == 1) & squared_norm.isfinite()
         correction = (self.reach / change).clamp(0.05, 2)
         stride = move.stride * torch.where(change == 0, 1.0, correction)
         rate = torch.where(accepted & (squared_norm > 0), stride * pull / squared_norm, 0.0)
         retry = torch.where(accepted, 0.0, share.clamp(0.05, 0.5))
-        anchor = torch.addcmul(move.anchor, move.update, accepted.to(rate.dtype))
-        update = gradient.nan_to_num_(0.0, 0.0, 0.0).mul_(-rate).addcmul_(move.update, retry)
-        return Move(anchor, update, stride)
+        update = [
+            block.nan_to_num_(0.0, 0.0, 0.0).mul_(-rate).addcmul_(last, retry)
+            for block, last in zip(gradient, move.update, strict=True)
+        ]
+        return Move(move.parameters(accepted.to(rate.dtype)), update, stride)
