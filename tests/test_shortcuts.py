@@ -14,6 +14,9 @@ from sitta_sdk import TTASegmenter
 from sitta_sdk.engine import layers, parameters
 from sitta_sdk.engine.replica import Replica
 from sitta_sdk.methods import METHODS
+from sitta_sdk.tasks import Multiclass
+
+LAYOUTS = (torch.contiguous_format, torch.channels_last)
 
 
 def pairs(low, high):
@@ -53,6 +56,22 @@ def test_wide_layers_and_pooling_adapt_as_in_the_textbook_loop(params, monkeypat
     torch.testing.assert_close(result.logits, expected, atol=1e-3, rtol=0)
     assert bool(calls) == (params == "all")
     assert {type(each) for each in model.modules()} >= {nn.Conv2d, nn.AdaptiveAvgPool2d}
+
+
+def test_a_convolution_whose_geometry_was_set_by_hand_adapts():
+    model = nn.Sequential(nn.Conv2d(3, 128, 1), nn.Conv2d(128, 128, 3, 2), Toy(4, 128))
+    model[1].stride = model[1].padding = 1
+    result = TTASegmenter(model, "pl", params="all", steps=1).adapt(images(size=(64, 64)))
+    assert result.reports[0].status == "adapted"
+
+
+@pytest.mark.parametrize("given_layout", LAYOUTS)
+@pytest.mark.parametrize("out_layout", LAYOUTS)
+def test_probabilities_can_be_written_to_any_layout(given_layout, out_layout):
+    logits = images(channels=20).contiguous(memory_format=given_layout)
+    out = torch.empty_like(logits, memory_format=out_layout)
+    torch.testing.assert_close(Multiclass().probabilities(logits, out), logits.softmax(1))
+    torch.testing.assert_close(out, logits.softmax(1))
 
 
 def test_pooling_keeps_features_and_gradients_channels_last():

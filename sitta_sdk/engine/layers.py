@@ -44,7 +44,9 @@ class _GlobalPool(nn.AdaptiveAvgPool2d):
 def _suits_products(layer: nn.Conv2d) -> bool:
     is_plain = layer.groups == 1 and layer.padding_mode == "zeros"
     is_wide = min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
-    return is_plain and is_wide and not isinstance(layer.padding, str)
+    # Not "same", nor the plain numbers that code sets when it dilates a backbone.
+    geometry = layer.stride, layer.padding, layer.dilation
+    return is_plain and is_wide and all(type(each) is tuple and len(each) == 2 for each in geometry)
 
 
 class _Convolution(nn.Conv2d):
