@@ -141,3 +141,11 @@ def test_passes_are_channels_last_unless_the_norms_would_undo_it(norm, stride):
     model.body[0].register_forward_hook(lambda _, __, output: strides.append(output.stride(1)))
     TTASegmenter(model, "pl", steps=1)(images())
     assert strides == [stride, stride]
+
+
+def test_a_model_that_reuses_its_output_buffer_gives_each_image_its_own_result():
+    buffer, batch = torch.empty(1, 1, 32, 40), images(2)
+    reusing = TTASegmenter(Toy(1, finish=lambda logits: buffer.copy_(logits)), "stats")
+    expected = TTASegmenter(Toy(1), "stats").adapt(batch)
+    assert [each.status for each in expected.reports] == ["adapted"] * 2
+    torch.testing.assert_close(reusing.adapt(batch).logits, expected.logits)

@@ -17,7 +17,7 @@ _LINEAR = re.compile(r"Conv|Addmm|Mm|Bmm|Baddbmm|Linear|\w*Norm")
 # A half-precision softmax that the model cast back to fp32 is this far off.
 _TOLERANCE = 0.02
 # Models that rule a class out with -inf would turn every loss into NaN.
-LOWEST_LOGIT = -1e4
+_LOWEST_LOGIT = -1e4
 
 
 class Activation(Enum):
@@ -39,7 +39,7 @@ class Activation(Enum):
 
     def undo(self, scores: Tensor) -> Tensor:
         if not self.gives_probabilities:
-            return scores
+            return scores.clamp_min(_LOWEST_LOGIT)
         return log_odds(scores) if self is Activation.SIGMOID else logarithm(scores)
 
 

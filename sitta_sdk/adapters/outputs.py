@@ -28,7 +28,10 @@ class Reader:
     activation: Activation = Activation.NONE
 
     def read(self, output: Any) -> Tensor:
-        """Plain logits of at least fp32, at the model's own resolution."""
+        """Plain logits of at least fp32, at the model's own resolution.
+
+        Always a new tensor, since a model may write its next output into the same one.
+        """
         scores = self.scores(output)
         if type(scores) is not Tensor:
             scores = torch.Tensor.as_subclass(scores, Tensor)

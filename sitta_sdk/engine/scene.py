@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sitta_sdk.adapters.activation import LOWEST_LOGIT
 from sitta_sdk.adapters.call import Warp
 from sitta_sdk.adapters.families import drop_auxiliary_head
 from sitta_sdk.adapters.sizes import resize
@@ -103,11 +102,7 @@ class Scene:
             output, fit = source.fitter.run(self.model, call)
         if not source.has_an_output and warp is None:
             source.stand_in(self.model, output, fit)
-        logits = source.reading.reader.read(output)
-        # On a CPU, looking is far cheaper than a copy. Elsewhere it would stall the queue.
-        if not logits.is_cpu or self.may(logits.detach().amin() < LOWEST_LOGIT):
-            logits = logits.clamp_min(LOWEST_LOGIT)
-        logits = fit.undo(logits)
+        logits = fit.undo(source.reading.reader.read(output))
         self.own_passes += 1
         if logits.requires_grad:
             logits.register_hook(self._count_backward)

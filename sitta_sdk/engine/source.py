@@ -8,12 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sitta_sdk.adapters.activation import (
-    LOWEST_LOGIT,
-    Activation,
-    are_clearly_logits,
-    find_activation,
-)
+from sitta_sdk.adapters.activation import Activation, are_clearly_logits, find_activation
 from sitta_sdk.adapters.call import Call
 from sitta_sdk.adapters.containers import map_tensors
 from sitta_sdk.adapters.fitting import Fit, Fitter
@@ -81,8 +76,7 @@ class Source:
             output, fit = self.fitter.run(module, self.call)
             self.passes += 1
             self._reading = self._reading or self._read(module, output, fit)
-        logits = self._reading.reader.read(output).clamp_min(LOWEST_LOGIT)
-        self._exact = output, fit, fit.undo(logits)
+        self._exact = output, fit, fit.undo(self._reading.reader.read(output))
 
     def stand_in(self, module: nn.Module, output: Any, fit: Fit) -> None:
         """Learn from a faster pass over the image what the source pass would have shown."""

@@ -87,10 +87,8 @@ class FoundRate:
 
     def advance(self, move: Move, change: Tensor, slope: Slope) -> Move:
         _, gradient, pull = slope
-        share, squared_norm = (
-            self.kept_share(change),
-            torch.stack([g.dot(g) for g in gradient]).sum(),
-        )
+        share = self.kept_share(change)
+        squared_norm = torch.stack([block.dot(block) for block in gradient]).sum()
         accepted = (share == 1) & squared_norm.isfinite()
         correction = (self.reach / change).clamp(0.05, 2)
         stride = move.stride * torch.where(change == 0, 1.0, correction)
